@@ -1,0 +1,19 @@
+"""The private torch APIs that the primitives use."""
+
+import torch
+from torch import Tensor
+
+
+def version(tensor: Tensor) -> int:
+    """How many times the tensor has been modified in place."""
+    return tensor._version
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail unless the one-element `condition` holds, without waiting for the device that holds it."""
+    torch.ops.aten._assert_async.msg(condition, message)
+
+
+def require(condition: bool | torch.SymBool, message: str) -> None:
+    """Check a relation between sizes. Where they depend on data, the compiled graph checks it."""
+    torch._check_value(condition, lambda: message)

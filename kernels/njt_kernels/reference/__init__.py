@@ -1,0 +1,1 @@
+"""The primitives in vectorised torch: their definition, and the path for any device."""

@@ -1,0 +1,1 @@
+"""The primitives as Triton kernels, for GPU tensors."""
