@@ -1,0 +1,58 @@
+"""Checks of arguments that several primitives take."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from njt_kernels import internals, metadata
+
+
+def has_data(tensor: Tensor) -> bool:
+    """False for the stand-ins that tracing and the meta device use."""
+    return type(tensor) is Tensor and not tensor.is_meta
+
+
+def check_offsets(op: str, offsets: Tensor, rows: int, device: torch.device) -> None:
+    """Require contiguous int64 offsets on `device` that rise from 0 to `rows`.
+
+    Where the entries are not on the host, a device-side assertion checks them. It stops nothing that is
+    already queued, so GPU kernels must stay in bounds whatever the offsets hold.
+    """
+    if offsets.dtype != torch.int64 or offsets.dim() != 1 or not offsets.is_contiguous():
+        raise ValueError(
+            f"{op}: offsets must be a contiguous 1-D int64 tensor, "
+            f"got {offsets.dtype} of shape {tuple(offsets.shape)} and strides {offsets.stride()}"
+        )
+    if offsets.device != device:
+        raise ValueError(f"{op}: offsets are on {offsets.device} but the values are on {device}")
+    if not has_data(offsets):
+        return
+    if offsets.shape[0] == 0:
+        raise ValueError(f"{op}: offsets need one entry more than there are sequences, and got none")
+    metadata.cached(offsets, ("ends at", rows), lambda: _check_entries(op, offsets, rows))
+
+
+def _check_entries(op: str, offsets: Tensor, rows: int) -> None:
+    host = metadata.known_host_offsets(offsets)
+    if host is None:
+        valid = (offsets[0] == 0) & (offsets[-1] == rows) & (offsets[1:] >= offsets[:-1]).all()
+        internals.assert_on_device(valid, f"{op}: offsets must rise from 0 to the number of rows")
+    else:
+        check_host_offsets(op, host, rows)
+
+
+def check_host_offsets(op: str, offsets: np.ndarray, rows: int | None) -> None:
+    """Raise, naming the entry at fault, unless `offsets` rise from 0 to `rows`."""
+    if offsets[0] != 0:
+        raise ValueError(f"{op}: offsets must start at 0, but offsets[0] is {offsets[0]}")
+    falls = offsets[1:] < offsets[:-1]
+    if falls.any():
+        at = int(falls.argmax()) + 1
+        raise ValueError(
+            f"{op}: offsets must not decrease, but offsets[{at}] is {offsets[at]}, after {offsets[at - 1]}"
+        )
+    if rows is not None and offsets[-1] != rows:
+        raise ValueError(
+            f"{op}: the sequences hold {offsets[-1]} rows in all (offsets[{len(offsets) - 1}]), "
+            f"but there are {rows} rows of values"
+        )
