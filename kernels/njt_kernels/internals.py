@@ -17,3 +17,8 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 def require(condition: bool | torch.SymBool, message: str) -> None:
     """Check a relation between sizes. Where they depend on data, the compiled graph checks it."""
     torch._check_value(condition, lambda: message)
+
+
+# The kernels behind `scaled_dot_product_attention` on the CPU, which also give and take the logsumexp.
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
