@@ -32,6 +32,13 @@ def check_offsets(op: str, offsets: Tensor, rows: int, device: torch.device) -> 
     metadata.cached(offsets, ("ends at", rows), lambda: _check_entries(op, offsets, rows))
 
 
+def check_segments(op: str, values: Tensor, offsets: Tensor) -> None:
+    """Require `values (N, ...)` and offsets that cut its rows into segments."""
+    if values.dim() == 0:
+        raise ValueError(f"{op}: the values must have a dim of rows, got a scalar")
+    check_offsets(op, offsets, values.shape[0], values.device)
+
+
 def _check_entries(op: str, offsets: Tensor, rows: int) -> None:
     host = metadata.known_host_offsets(offsets)
     if host is None:
@@ -56,3 +63,27 @@ def check_host_offsets(op: str, offsets: np.ndarray, rows: int | None) -> None:
             f"{op}: the sequences hold {offsets[-1]} rows in all (offsets[{len(offsets) - 1}]), "
             f"but there are {rows} rows of values"
         )
+
+
+def note_valid(offsets: Tensor, rows: int) -> None:
+    """Spare owned offsets the check of their entries: they are known to rise from 0 to `rows`."""
+    found = metadata.lookup(offsets)
+    if found is not None:
+        found.derived["ends at", rows] = None
+
+
+def check_size(op: str, name: str, size: int | None) -> None:
+    """Require that a size, where one is given, is not negative."""
+    if size is not None and (size >= 0) is not True:
+        internals.require(size >= 0, f"{op}: {name} must not be negative, got {size}")
+
+
+def check_rank(op: str, name: str, tensor: Tensor, least: int) -> None:
+    if tensor.dim() < least:
+        raise ValueError(f"{op}: {name} must be at least {least}-D, got shape {tuple(tensor.shape)}")
+
+
+def check_equal(op: str, what: str, found: int, expected: int) -> None:
+    """Require that two sizes, which may be symbolic, are equal."""
+    if (found == expected) is not True:
+        internals.require(found == expected, f"{op}: expected {expected} {what}, got {found}")
