@@ -68,6 +68,12 @@ def known_host_offsets(offsets: Tensor) -> np.ndarray | None:
     return None if found is None else found.host
 
 
+def known_longest(offsets: Tensor) -> int | None:
+    """The longest length if that takes no read from a device."""
+    host = known_host_offsets(offsets)
+    return None if host is None else cached(offsets, "longest", lambda: int(np.diff(host).max(initial=0)))
+
+
 def cached(offsets: Tensor, key: Hashable, build: Callable[[], T]) -> T:
     """`build()`, computed once for these offsets. It must not be, or hold, a view of them.
 
