@@ -18,6 +18,11 @@ def _copy(source, out, loaded, stored, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _load_nothing(out):
+    tl.store(out, tl.load(out, tl.program_id(0) < 0, 0))
+
+
+@triton.jit
 def _arithmetic(x, y, out, steps):
     at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     a, b = tl.load(x + at), tl.load(y + at)
@@ -63,6 +68,13 @@ def test_masked_lanes_are_poisoned(dtype):
     with interpreting():
         _copy[(1,)](source, out, 5, 8, 8)
     assert (out != 0).tolist() == [False] * 5 + [True] * 3
+
+
+def test_a_masked_scalar_takes_the_zero_it_names():
+    out = torch.ones(1)
+    with interpreting():
+        _load_nothing[(1,)](out)
+    assert out.item() == 0
 
 
 def test_an_empty_grid_raises():

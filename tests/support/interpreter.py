@@ -7,6 +7,7 @@ undoes every patch, so one process can interpret, compile for other targets and 
 
 import contextlib
 import functools
+import math
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import JITFunction, interpreter
 from triton.runtime.interpreter import InterpreterBuilder as Builder
 from triton.runtime.interpreter import TensorHandle as Handle
@@ -30,6 +32,7 @@ def interpreting() -> Iterator[None]:
         (JITFunction, "__call__", _call),
         (JITFunction, "__get__", _bind),
         (interpreter, "_patch_lang", _patch_language),
+        (TritonSemantic, "load", _poisoned_load),
         *interpreter_math.REPAIRS,
     ]
     with contextlib.ExitStack() as stack:
@@ -79,17 +82,12 @@ def _spans(argument: Any) -> list[tuple[int, int]]:
     return [(argument.data_ptr(), argument.data_ptr() + (last + 1) * argument.element_size())]
 
 
-def _poison(pointers: Handle) -> Handle:
-    """What masked lanes hold when a load names no `other`: anything, on a GPU."""
-    dtype = pointers.get_element_ty()
-    storage = interpreter._get_np_dtype(dtype)
-    if dtype == tl.bfloat16:
-        value = interpreter_math.BFLOAT16_NAN
-    elif storage.kind in "iu":
-        value = np.iinfo(storage).max // 3
-    else:
-        value = np.nan
-    return Handle(np.full(pointers.data.shape, value, storage), dtype)
+def _poisoned_load(self, pointer, mask, other, *rest, original=TritonSemantic.load):
+    """Where a load names no `other`, its masked lanes hold anything on a GPU, and zeros in the interpreter."""
+    if mask is not None and other is None:
+        dtype = pointer.dtype.scalar.element_ty
+        other = self.to_tensor(math.nan if dtype.is_floating() else dtype.get_int_max_value() // 3 + 1)
+    return original(self, pointer, mask, other, *rest)
 
 
 def _guarded_memory(arguments: tuple[Any, ...]) -> contextlib.AbstractContextManager[Any]:
@@ -102,7 +100,7 @@ def _guarded_memory(arguments: tuple[Any, ...]) -> contextlib.AbstractContextMan
 
     def load(self, pointers, mask, other, *rest, original=Builder.create_masked_load):
         check("load", pointers, mask)
-        return original(self, pointers, mask, _poison(pointers) if other is None else other, *rest)
+        return original(self, pointers, mask, other, *rest)
 
     def store(self, pointers, value, mask, *rest, original=Builder.create_masked_store):
         check("store", pointers, mask)

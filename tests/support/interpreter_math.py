@@ -11,8 +11,6 @@ from triton.runtime.interpreter import InterpreterBuilder as Builder
 from triton.runtime.interpreter import ReduceOps, ScanOps
 from triton.runtime.interpreter import TensorHandle as Handle
 
-BFLOAT16_NAN = 0x7FC0
-
 
 def _widen(operand):
     if not isinstance(operand, Handle) or operand.dtype.scalar != tl.bfloat16 or operand.data.dtype == bool:
@@ -87,4 +85,5 @@ REPAIRS = [
     (Builder, "create_minnumf", lambda self, left, right: self.binary_op(left, right, np.fmin)),
     (ReduceOps, "generic_reduce", _reduce),
     (ScanOps, "generic_scan", _scan),
+    (ScanOps, "cumsum", lambda op, tensor: _scan(op, [tensor])),
 ]
