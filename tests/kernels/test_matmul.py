@@ -17,7 +17,7 @@ from tests.support.segments import (
     sample,
 )
 
-LENGTHS = [2, 0, 37, 2, 2, 16]
+LENGTHS = [2, 0, 69, 2, 2, 16]
 
 
 def check_matmul(x, lengths, matrices):
@@ -52,9 +52,10 @@ def test_outer(device):
     check_outer(x, y, LENGTHS)
 
 
-def test_one_segment_far_longer_than_the_rest(device):
-    lengths = [1, 300, 0, 2]
-    check_outer(*(sample(303, 1, width, device=device) for width in (8, 3)), lengths)
+def test_one_segment_far_longer_than_the_rest(device, tiles):
+    tiles("triton.matmul", PIECE=40)
+    lengths = [1, 200, 0, 2, 100]
+    check_outer(*(sample(303, 2, width, device=device) for width in (8, 3)), lengths)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.complex64], ids=str)
@@ -87,7 +88,7 @@ def test_strides(device):
 
 def test_nan_stays_in_its_segment(device):
     x, matrices = torch.randn(sum(LENGTHS), 1, 8), torch.randn(len(LENGTHS), 1, 8, 3)
-    x[[1, 39], 0, 2] = matrices[1] = matrices[4, 0, 0, 0] = math.nan
+    x[[1, 71], 0, 2] = matrices[1] = matrices[4, 0, 0, 0] = math.nan
     check_matmul(x.to(device).requires_grad_(), LENGTHS, matrices.to(device).requires_grad_())
 
 

@@ -12,8 +12,16 @@ from tests.support.segments import (
     each_alone,
     layouts,
     offsets_of,
+    restore_pieces,
     sample,
+    shrink_pieces,
 )
+
+
+@pytest.fixture
+def device(device, tiles):
+    shrink_pieces(tiles)
+    return device
 
 
 def reduce_alone(rows, op):
@@ -91,7 +99,8 @@ def test_ties_and_zeros(device, op):
     check_reduce(values, [3, 3, 0, 2, 1], op)
 
 
-def test_a_half_mean_of_more_rows_than_a_half_can_count(device):
+def test_a_half_mean_of_more_rows_than_a_half_can_count(device, monkeypatch, tiles):
+    restore_pieces(monkeypatch, tiles, device)
     values = torch.full((70_000,), 2.0, dtype=torch.float16, device=device, requires_grad=True)
     mean = segment_reduce(values, offsets_of([70_000], device), "mean")
     mean.backward(torch.full_like(mean, 7_000))
@@ -99,7 +108,8 @@ def test_a_half_mean_of_more_rows_than_a_half_can_count(device):
     assert values.grad.eq(0.1).all()
 
 
-def test_a_million_rows_sum_as_accurately_as_in_torch(device):
+def test_a_million_rows_sum_as_accurately_as_in_torch(device, monkeypatch, tiles):
+    restore_pieces(monkeypatch, tiles, device)
     values = torch.rand(1_000_001, device=device) + 0.1
     values[0] = 1e30
     total = segment_reduce(values, offsets_of([1, 1_000_000], device), "sum")[1]

@@ -12,8 +12,16 @@ from tests.support.segments import (
     each_alone,
     layouts,
     offsets_of,
+    restore_pieces,
     sample,
+    shrink_pieces,
 )
+
+
+@pytest.fixture
+def device(device, tiles):
+    shrink_pieces(tiles)
+    return device
 
 
 def check_cumsum(values, lengths, reverse=False):
@@ -55,7 +63,8 @@ def test_no_value_reaches_back_or_into_another_segment(device, reverse):
     check_cumsum(values.to(device), MIXED, reverse)
 
 
-def test_a_long_sum_does_not_drift(device):
+def test_a_long_sum_does_not_drift(device, monkeypatch, tiles):
+    restore_pieces(monkeypatch, tiles, device)
     values = torch.full((300_000,), 0.1, device=device)
     sums = segment_cumsum(values, offsets_of([300_000], device))
     torch.testing.assert_close(sums.double(), values.double().cumsum(0), rtol=2e-6, atol=0)

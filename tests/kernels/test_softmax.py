@@ -13,7 +13,14 @@ from tests.support.segments import (
     layouts,
     offsets_of,
     sample,
+    shrink_pieces,
 )
+
+
+@pytest.fixture
+def device(device, tiles):
+    shrink_pieces(tiles)
+    return device
 
 
 def check_softmax(values, lengths, log=False):

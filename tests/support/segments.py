@@ -2,8 +2,10 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+import pytest
 import torch
 from torch import Tensor
 
@@ -14,7 +16,23 @@ MIXED = [3, 0, 37, 1, 0, 0, 8, 16, 9, 70, 2, 0]
 EDGE_LENGTHS = {"no_sequences": [], "all_empty": [0, 0], "one_row": [1], "one_long": [0, 50]}
 # Offsets of 64 rows that a kernel must survive, since on a GPU it runs before their check fails.
 BAD_OFFSETS = [[0, 60, 2, 64], [0, 5, 9, 1 << 40], [-(1 << 40), 3, 20, 64], [64, 40, 20, 0], [9, 9, 9, 9]]
+# Sizes that Triton would specialise on: 1, multiples of 16 and others, with and without long segments.
+CHANGING_BATCHES = [[1], [16] * 16, [3, 5000], [4096, 0, 4096]]
 _TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 2e-5, torch.complex64: 2e-5}
+
+
+def shrink_pieces(tiles: Callable[..., None]) -> None:
+    """Cut every segment of 16 rows or more, and walk its rows and its slots in several tiles."""
+    tiles("triton.pieces", TILE=128, TILE_ROWS=4, TILE_BYTES=32, SERIAL_TILES=2, PIECE_TILES=2)
+    tiles("triton.fold", SLOT_TILE=32, SLOT_COLUMNS=8)
+    tiles("numba.pieces", PIECE=8, PIECES=16)
+
+
+def restore_pieces(monkeypatch: pytest.MonkeyPatch, tiles: Callable[..., None], device: torch.device) -> None:
+    """Tiles for a long input: the usual ones, but taller in the interpreter, whose time follows their count."""
+    monkeypatch.undo()
+    if device.type == "cpu":
+        tiles("triton.pieces", TILE=4096, TILE_ROWS=4096, LOADS=128, PIECE_TILES=8, SERIAL_TILES=8)
 
 
 def offsets_of(lengths: Sequence[int], device: torch.device | str = "cpu") -> Tensor:
@@ -94,3 +112,8 @@ def assert_op_is_sound(op: Callable[..., Tensor], *args: object) -> None:
     on_meta = op(*(arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args))
     with torch.inference_mode():
         assert on_meta.shape == op(*args).shape
+
+
+def assert_compiled_once(reports: Sequence[Any]) -> None:
+    names = sorted(name for name, _ in {(report.name, report.key) for report in reports})
+    assert len(names) == len(set(names)), f"compiled: {names}"

@@ -1,0 +1,94 @@
+"""How loops that work down segments share the rows, and read them."""
+
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from numba.extending import overload
+from torch import Tensor
+
+from njt_kernels import metadata
+from njt_kernels.numba.runtime import array
+
+# Pieces hold at least PIECE elements, and grow so that there are about PIECES of them.
+PIECE = 1 << 16
+PIECES = 32
+# Rows narrower than this are walked a column at a time, which keeps the running value in a register.
+NARROW = 4
+
+_DTYPES = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+}
+
+
+class Cuts(NamedTuple):
+    """Long segments cut into pieces, so that threads can share them. Each other segment is one piece."""
+
+    offsets: np.ndarray  # cut the rows into pieces
+    firsts: np.ndarray  # cut the pieces into segments
+
+
+def covers(values: Tensor) -> bool:
+    return values.dtype in _DTYPES and values.numel() > 0
+
+
+def cut(offsets: Tensor, rows: int, row_size: int) -> Cuts | None:
+    """None if no segment is long. The thread count plays no part, so results do not depend on it."""
+    piece = max(PIECE // row_size, rows // PIECES, 1)
+    if rows < 2 * piece or (metadata.known_longest(offsets) or 0) < 2 * piece:
+        return None
+    return metadata.cached(offsets, ("cuts", piece), lambda: _cut(offsets.numpy(), piece))
+
+
+def _cut(offsets: np.ndarray, piece: int) -> Cuts:
+    counts = np.maximum(np.diff(offsets) // piece, 1)
+    firsts = np.concatenate([[0], np.cumsum(counts)])
+    starts = np.repeat(offsets[:-1] - firsts[:-1] * piece, counts) + np.arange(firsts[-1]) * piece
+    return Cuts(np.append(starts, offsets[-1]), firsts)
+
+
+def rows_of(values: Tensor) -> np.ndarray:
+    """`values` as a contiguous matrix whose elements `number` can read."""
+    if values.dtype == torch.float16:
+        values = values.float()
+    elif values.dtype == torch.bfloat16:
+        values = values.view(torch.uint16)
+    return array(values.resolve_neg().contiguous()).reshape(values.shape[0], -1)
+
+
+def cost(values: np.ndarray, offsets: np.ndarray) -> int:
+    """The bytes that a copy moves in the time of one pass, where each segment's end is mispredicted."""
+    return values.nbytes + 128 * len(offsets)
+
+
+def number(element: Any) -> Any:
+    """In compiled code, the value of an element of `rows_of`: uint16 holds the bits of a bfloat16."""
+    raise NotImplementedError
+
+
+@overload(number)
+def _number(element):  # type: ignore[no-untyped-def]  # Numba compares this signature with the lambdas'
+    if element == numba.uint16:
+        return lambda element: np.uint32(element << 16).view(np.float32)
+    return lambda element: element
+
+
+@numba.njit
+def segments_from(offsets: np.ndarray, item: int) -> int:
+    """The first segment b with `offsets[b] + b >= item`: a segment costs as much as one more row."""
+    low, high = 0, len(offsets) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if offsets[middle] + middle < item:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@numba.njit
+def rows_in(offsets: np.ndarray, segment: int) -> range:
+    """Unsigned, which spares each access the test for a negative index."""
+    return range(np.uint64(offsets[segment]), np.uint64(offsets[segment + 1]))

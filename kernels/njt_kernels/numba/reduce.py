@@ -1,0 +1,150 @@
+"""Loops accumulate in 64 bits, so a plain running sum is as accurate as torch's pairwise one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numpy import ndarray
+from torch import Tensor
+
+from njt_kernels import elements
+from njt_kernels.numba import pieces, runtime
+from njt_kernels.numba.pieces import NARROW, number, rows_in, rows_of, segments_from
+from njt_kernels.numba.runtime import loop
+from njt_kernels.reference.reduce import identity
+
+
+def segment_reduce(values: Tensor, offsets: Tensor, op: str) -> Tensor:
+    if not pieces.covers(values):
+        return NotImplemented
+    out = runtime.empty((offsets.shape[0] - 1, *values.shape[1:]), elements.accumulator(values.dtype))
+    totals = rows_of(out)
+    fold_segments(rows_of(values), offsets, "sum" if op == "mean" else op, identity(op, values.dtype), totals)
+    if op == "mean":
+        out.view(totals.shape).div_(offsets.diff()[:, None])
+    return out.to(values.dtype)
+
+
+def segment_repeat(dense: Tensor, offsets: Tensor, rows: int) -> Tensor:
+    if not pieces.covers(dense) or rows == 0:
+        return NotImplemented
+    out = runtime.empty((rows, *dense.shape[1:]), dense.dtype)
+    source, target = rows_of(elements.as_bits(dense)), rows_of(elements.as_bits(out))
+    bounds = offsets.numpy()
+    _repeat(rows, pieces.cost(target, bounds), bounds, source, target)
+    return out
+
+
+def fold_segments(values: ndarray, offsets: Tensor, op: str, start: float, out: ndarray) -> None:
+    """`fold`, with long segments shared among the threads."""
+    cuts = pieces.cut(offsets, *values.shape)
+    if cuts is None:
+        return fold(values, offsets.numpy(), op, start, out)
+    partials = np.empty((len(cuts.offsets) - 1, values.shape[1]), out.dtype)
+    fold(values, cuts.offsets, op, start, partials)
+    fold(partials, cuts.firsts, op, start, out)
+
+
+def fold(values: ndarray, offsets: ndarray, op: str, start: float, out: ndarray) -> None:
+    """Write into `out` each segment's "sum", "prod", "amax" or "amin", beginning with `start`."""
+    run = {"sum": _sums, "prod": _products, "amax": _maxima, "amin": _minima}[op]
+    start = float(start) if out.dtype.kind == "f" else start
+    run(len(values) + len(out), pieces.cost(values, offsets), values, offsets, start, out)
+
+
+@numba.njit(inline="always")
+def _fold(
+    begin: int,
+    end: int,
+    values: ndarray,
+    offsets: ndarray,
+    start: Any,
+    out: ndarray,
+    combine: Callable[..., Any],
+) -> None:
+    width = values.shape[1]
+    segments = range(segments_from(offsets, begin), segments_from(offsets, end))
+    if width == 1:
+        flat = values.reshape(-1)
+        for segment in segments:
+            total = start
+            for row in rows_in(offsets, segment):
+                total = combine(total, number(flat[row]))
+            out[segment, 0] = total
+    elif width < NARROW:
+        for segment in segments:
+            for column in range(width):
+                total = start
+                for row in rows_in(offsets, segment):
+                    total = combine(total, number(values[row, column]))
+                out[segment, column] = total
+    else:
+        totals = np.full(width, start)
+        for segment in segments:
+            for row in rows_in(offsets, segment):
+                for column in range(width):
+                    totals[column] = combine(totals[column], number(values[row, column]))
+            for column in range(width):
+                out[segment, column], totals[column] = totals[column], start
+
+
+_add = numba.njit(lambda total, x: total + x, fastmath={"reassoc"})
+_multiply = numba.njit(lambda total, x: total * x)
+_larger = numba.njit(lambda total, x: x if (x > total) | (x != x) else total)
+_smaller = numba.njit(lambda total, x: x if (x < total) | (x != x) else total)
+
+
+@loop
+def _sums(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
+    _fold(begin, end, values, offsets, start, out, _add)
+
+
+@loop
+def _products(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
+    _fold(begin, end, values, offsets, start, out, _multiply)
+
+
+@loop
+def _maxima(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
+    _fold(begin, end, values, offsets, start, out, _larger)
+
+
+@loop
+def _minima(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
+    _fold(begin, end, values, offsets, start, out, _smaller)
+
+
+@numba.njit(inline="always")
+def spread(
+    begin: int,
+    end: int,
+    offsets: ndarray,
+    dense: ndarray,
+    values: ndarray,
+    out: ndarray,
+    function: Callable[..., Any],
+) -> None:
+    """`out[row] = function(dense[segment], values[row], out[row])` for the rows from `begin` to `end`."""
+    width = out.shape[1]
+    segment = np.searchsorted(offsets, begin, "right") - 1
+    while offsets[segment] < end:
+        rows = range(np.uint64(max(offsets[segment], begin)), np.uint64(min(offsets[segment + 1], end)))
+        if width < NARROW:
+            for column in range(width):
+                shared = dense[segment, column]
+                for row in rows:
+                    out[row, column] = function(shared, values[row, column], out[row, column])
+        else:
+            for row in rows:
+                for column in range(width):
+                    out[row, column] = function(dense[segment, column], values[row, column], out[row, column])
+        segment += 1
+
+
+_first = numba.njit(lambda shared, value, old: shared)
+
+
+@loop
+def _repeat(begin: int, end: int, offsets: ndarray, dense: ndarray, out: ndarray) -> None:
+    spread(begin, end, offsets, dense, out, out, _first)
