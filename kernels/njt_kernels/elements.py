@@ -1,7 +1,7 @@
 """Elements as bit patterns, and rows as strides: what a copy needs to know of a tensor."""
 
-import cmath
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -36,8 +36,10 @@ def _holds(value: Scalar, dtype: torch.dtype) -> bool:
     if value.imag != 0 and not dtype.is_complex:
         return False
     if dtype.is_floating_point or dtype.is_complex:
+        # Most 8-bit floats have no infinity.
+        kept = math.isinf if dtype.itemsize > 1 or dtype == torch.float8_e5m2 else math.isnan
         largest = torch.finfo(dtype).max
-        return all(abs(part) <= largest or not cmath.isfinite(part) for part in (value.real, value.imag))
+        return all(kept(part) or not abs(part) > largest for part in (value.real, value.imag))
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return low <= value.real <= high and value.real == int(value.real)
 

@@ -18,7 +18,6 @@ def empty(count: int, device: torch.device) -> Tensor:
 def adopt(offsets: Tensor, total: int | None, host: np.ndarray | None = None) -> Tensor:
     """Own offsets from `empty` that have been filled and checked, so that no op checks them again."""
     metadata.own(offsets, host)
-    host = metadata.known_host_offsets(offsets)
     total = total if host is None else int(host[-1])
     if total is not None:
         checks.note_valid(offsets, total)

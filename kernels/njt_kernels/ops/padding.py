@@ -9,13 +9,8 @@ from njt_kernels.elements import Scalar
 from njt_kernels.library import gradient, primitive
 
 
-def _check_values(op: str, values: Tensor, offsets: Tensor) -> None:
-    checks.check_rank(op, "values", values, 1)
-    checks.check_offsets(op, offsets, values.shape[0], values.device)
-
-
 def _check_pad(values: Tensor, offsets: Tensor, max_length: int, value: Scalar, left: bool) -> None:
-    _check_values("pad", values, offsets)
+    checks.check_segments("pad", values, offsets)
     checks.check_size("pad", "max_length", max_length)
     elements.check_scalar("pad", value, values.dtype)
 
@@ -57,7 +52,7 @@ def _is_shared(dense: Tensor) -> bool:
 def _check_combine(values: Tensor, offsets: Tensor, dense: Tensor, op: str) -> None:
     if op not in ("add", "mul"):
         raise ValueError(f'combine: op must be "add" or "mul", got {op!r}')
-    _check_values("combine", values, offsets)
+    checks.check_segments("combine", values, offsets)
     if dense.dim() != values.dim() + 1 or dense.dtype != values.dtype or dense.device != values.device:
         raise ValueError(
             f"combine: dense must be {values.dim() + 1}-D {values.dtype} on {values.device} to match the "
@@ -76,7 +71,7 @@ def combine(values: Tensor, offsets: Tensor, dense: Tensor, op: str) -> Tensor:
 
 
 def _check_position_sum(values: Tensor, offsets: Tensor, length: int) -> None:
-    _check_values("position_sum", values, offsets)
+    checks.check_segments("position_sum", values, offsets)
     checks.check_size("position_sum", "length", length)
 
 

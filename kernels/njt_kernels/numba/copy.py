@@ -1,0 +1,98 @@
+"""Copies of ranges of rows, and their sums."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from njt_kernels import elements, entries, metadata
+from njt_kernels.numba import memory, runtime
+from njt_kernels.numba.memory import clear, copy_rows, load, pointer, segment_of
+
+# Segments of fewer bytes take about as long to skip as to add.
+SHORT_SEGMENT = 1024
+
+
+@runtime.loop
+def _copy(
+    begin: int,
+    end: int,
+    out: int,
+    values: int,
+    size: int,
+    stride: int,
+    starts: np.ndarray,
+    offsets: np.ndarray,
+) -> None:
+    for segment in range(segment_of(offsets, begin), segment_of(offsets, end - 1) + 1):
+        first, last = max(offsets[segment], begin), min(offsets[segment + 1], end)
+        source = values + (starts[segment] + first - offsets[segment]) * stride
+        copy_rows(out + first * size, source, last - first, size, stride)
+
+
+@runtime.loop
+def _scatter(
+    begin: int,
+    end: int,
+    parts: int,
+    rows: int,
+    width: int,
+    out: int,
+    out_kind: np.ndarray,
+    values: int,
+    kind: np.ndarray,
+    starts: np.ndarray,
+    offsets: np.ndarray,
+) -> None:
+    """Each part of the output goes through all segments in order, so sums neither race nor vary."""
+    low, high = rows * begin // parts, rows * end // parts
+    out_size, size = width * out_kind.itemsize, width * kind.itemsize
+    clear(out + low * out_size, (high - low) * out_size)
+    for segment in range(len(starts)):
+        start, length = starts[segment], offsets[segment + 1] - offsets[segment]
+        first, last = max(start, low), min(start + length, high)
+        if first < last:
+            target = pointer(out + first * out_size, out_kind)
+            source = pointer(values + (offsets[segment] + first - start) * size, kind)
+            for at in range((last - first) * width):
+                target[at] += load(source, at)
+
+
+@runtime.jit
+def _in_range(starts: np.ndarray, offsets: np.ndarray, limit: int) -> bool:
+    valid = True
+    for segment in range(len(starts)):
+        length = offsets[segment + 1] - offsets[segment]
+        valid &= (length == 0) | ((starts[segment] >= 0) & (starts[segment] <= limit - length))
+    return valid
+
+
+def segment_copy(values: Tensor, starts: Tensor, offsets: Tensor, rows: int) -> Tensor:
+    ranges = _checked_ranges("segment_copy", starts, offsets, values.shape[0])
+    values, size, stride = memory.whole_rows(values)
+    out = runtime.empty((rows, *values.shape[1:]), values.dtype)
+    _copy(rows, 2 * out.nbytes, out.data_ptr(), values.data_ptr(), size, stride, *ranges)
+    return out
+
+
+def segment_scatter(values: Tensor, starts: Tensor, offsets: Tensor, rows: int) -> Tensor:
+    return add_segments(values, *_checked_ranges("segment_scatter", starts, offsets, rows), rows)
+
+
+def add_segments(values: Tensor, starts: np.ndarray, offsets: np.ndarray, rows: int) -> Tensor:
+    """`segment_scatter` that cuts ranges off at `rows`."""
+    if values.dtype not in memory.KINDS:
+        return NotImplemented
+    values, row_shape = values.contiguous(), values.shape[1:]
+    out = runtime.empty((rows, *row_shape), elements.accumulator(values.dtype))
+    pieces = 1 if values.nbytes < SHORT_SEGMENT * len(starts) else runtime.PIECES_PER_THREAD
+    parts = torch.get_num_threads() * pieces
+    tensors = out.data_ptr(), memory.KINDS[out.dtype], values.data_ptr(), memory.KINDS[values.dtype]
+    _scatter(parts, out.nbytes + 2 * values.nbytes, parts, rows, row_shape.numel(), *tensors, starts, offsets)
+    return out.to(values.dtype)
+
+
+def _checked_ranges(op: str, starts: Tensor, offsets: Tensor, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    ranges = np.ascontiguousarray(starts.numpy(), np.int64), metadata.host_offsets(offsets)
+    if not _in_range(*ranges, limit):
+        entries.check_ranges(op, *ranges, limit)
+    return ranges

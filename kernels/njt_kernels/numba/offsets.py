@@ -1,0 +1,72 @@
+"""Offsets in one pass that also checks its input. The reference explains what fails the check."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from njt_kernels import metadata, owned
+from njt_kernels.entries import INT64_MAX
+from njt_kernels.numba import runtime
+from njt_kernels.numba.memory import segment_of
+
+_CPU = torch.device("cpu")
+
+
+@runtime.jit
+def _scan(out: np.ndarray, lengths: np.ndarray, longest: int) -> bool:
+    out[0] = end = faults = 0
+    for at in range(len(lengths)):
+        length = np.int64(lengths[at])
+        # Unsigned, since the compiler may assume that a signed sum does not overflow.
+        out[at + 1] = end = np.int64(np.uint64(end) + np.uint64(length))
+        faults |= length | end | (longest - length)
+    return faults >= 0
+
+
+@runtime.jit
+def _select(starts: np.ndarray, lengths: np.ndarray, offsets: np.ndarray, index: np.ndarray) -> bool:
+    for at in range(len(index)):
+        chosen = np.int64(index[at])
+        if not 0 <= chosen < len(offsets) - 1:
+            return False
+        starts[at], lengths[at] = offsets[chosen], offsets[chosen + 1] - offsets[chosen]
+    return True
+
+
+@runtime.loop
+def _row_index(begin: int, end: int, out: np.ndarray, offsets: np.ndarray) -> None:
+    for sequence in range(segment_of(offsets, begin), segment_of(offsets, end - 1) + 1):
+        start = offsets[sequence]
+        for row in range(np.uint64(max(start, begin)), np.uint64(min(offsets[sequence + 1], end))):
+            out[0, row], out[1, row] = sequence, np.int64(row) - start
+
+
+def lengths_to_offsets(lengths: Tensor, total: int | None, max_length: int | None) -> Tensor:
+    return _pack(lengths.numpy(), total, max_length)
+
+
+def select_offsets(
+    offsets: Tensor, index: Tensor, source_rows: int, total: int | None, max_length: int | None
+) -> tuple[Tensor, Tensor]:
+    starts, lengths = torch.empty_like(index, dtype=torch.int64), np.empty(index.shape[0], np.int64)
+    if not _select(starts.numpy(), lengths, metadata.host_offsets(offsets), index.numpy()):
+        return NotImplemented
+    packed = _pack(lengths, total, max_length)
+    return packed if packed is NotImplemented else (starts, packed)
+
+
+def row_index(offsets: Tensor, rows: int) -> Tensor:
+    out = runtime.empty((2, rows), torch.int64)
+    _row_index(rows, out.nbytes, out.numpy(), metadata.host_offsets(offsets))
+    return out
+
+
+def _pack(lengths: np.ndarray, total: int | None, max_length: int | None) -> Tensor:
+    offsets = owned.empty(len(lengths), _CPU)
+    out = offsets.numpy()
+    if not _scan(out, lengths, INT64_MAX if max_length is None else max_length) or total not in (
+        None,
+        out[-1],
+    ):
+        return NotImplemented
+    return owned.adopt(offsets, total, out.copy())
