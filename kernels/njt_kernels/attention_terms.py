@@ -15,6 +15,10 @@ T = TypeVar("T")
 # `mix` is x ^= x >> 16; x *= MIX[0]; x ^= x >> 13; x *= MIX[1]; x ^= x >> 16, as in MurmurHash3.
 MIX = (0x85EBCA6B, 0xC2B2AE35)
 
+# Beyond this a logsumexp has lost digits, and the weights recovered from it no longer add up to 1. That
+# happens where a bias such as `finfo.min` covers a whole row.
+PRECISE_LOGSUMEXP = 1e3
+
 
 class Terms(NamedTuple):
     """The arguments of `attention` that follow q, k and v."""
@@ -84,6 +88,10 @@ def bias_steps(bias: Tensor | None, layout: str) -> BiasSteps:
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def unit_stride(values: Tensor) -> Tensor:
+    return values if values.stride(2) == 1 else values.clone(memory_format=torch.contiguous_format)
 
 
 def new_outputs(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,15 +7,15 @@ from types import ModuleType
 from typing import Any
 
 _COUNTER = "torch.utils.flop_counter"
-_waiting: list[tuple[list[Any], Callable[..., int]]] = []
+_waiting: list[tuple[list[Any], Callable[..., int], bool]] = []
 
 
-def count_flops(ops: list[Any], formula: Callable[..., int]) -> None:
-    """`register_flop_formula(ops)(formula)`, now or as soon as that function exists."""
+def count_flops(ops: list[Any], formula: Callable[..., int], get_raw: bool = False) -> None:
+    """`register_flop_formula(ops, get_raw)(formula)`, now or as soon as that function exists."""
     if _COUNTER in sys.modules:
-        sys.modules[_COUNTER].register_flop_formula(ops)(formula)
+        sys.modules[_COUNTER].register_flop_formula(ops, get_raw)(formula)
     else:
-        _waiting.append((ops, formula))
+        _waiting.append((ops, formula, get_raw))
 
 
 class _Loader(importlib.machinery.SourceFileLoader):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from njt_kernels import checks, internals, metadata
 from njt_kernels.attention_terms import Terms, new_outputs
+from njt_kernels.flops import count_flops
 from njt_kernels.library import gradient, primitive
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -62,19 +63,19 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _check_side(name: str, offsets: Tensor, bound: int, values: Tensor) -> None:
-    def check_bound() -> None:
-        host = metadata.known_host_offsets(offsets)
-        if host is None:
-            fits = (offsets.diff() <= bound).all()
-            internals.assert_on_device(fits, f"attention: a sequence is longer than {name}")
-        elif (lengths := np.diff(host)).max(initial=0) > bound:
-            raise ValueError(
-                f"attention: {name} is {bound}, but the longest sequence has {lengths.max(initial=0)} rows"
-            )
-
     checks.check_offsets("attention", offsets, values.shape[0], values.device)
     if checks.has_data(offsets):
-        metadata.cached(offsets, ("no longer than", bound), check_bound)
+        metadata.cached(offsets, ("no longer than", bound), lambda: _check_bound(name, offsets, bound))
+
+
+def _check_bound(name: str, offsets: Tensor, bound: int) -> None:
+    longest = metadata.known_longest(offsets)
+    if longest is None:
+        internals.assert_on_device(
+            (offsets.diff() <= bound).all(), f"attention: a sequence is longer than {name}"
+        )
+    elif longest > bound:
+        raise ValueError(f"attention: {name} is {bound}, but the longest sequence has {longest} rows")
 
 
 def _check_bias(bias: Tensor, q: Tensor, k: Tensor, terms: Terms) -> None:
@@ -183,5 +184,26 @@ def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     )
 
 
+def _scores(q: Tensor, terms: Terms) -> int:
+    """Like torch's own count, this ignores the window. It is a bound where the host lacks the lengths."""
+    sides = terms.q_offsets, terms.k_offsets
+    queries, keys = (metadata.known_host_offsets(side) if checks.has_data(side) else None for side in sides)
+    pairs = (
+        q.shape[0] * terms.max_k if queries is None or keys is None else int(np.diff(queries) @ np.diff(keys))
+    )
+    return pairs * q.shape[1]
+
+
+def _flops(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
+    return 2 * _scores(q, Terms(*rest)) * (q.shape[2] + v.shape[2])
+
+
+def _backward_flops(*arguments: Any, **_: Any) -> int:
+    q, _k, v, *rest = arguments[4:]
+    return 2 * _scores(q, Terms(*rest)) * (3 * q.shape[2] + 2 * v.shape[2])
+
+
+count_flops([torch.ops.njt.attention], _flops, get_raw=True)
+count_flops([torch.ops.njt.attention_backward], _backward_flops, get_raw=True)
 gradient(attention, _backward, save=_save)
 gradient(attention_backward, _refuse_second_derivative, save=lambda ctx, inputs, output: None)

@@ -7,11 +7,8 @@ import torch
 from torch import Tensor
 
 from njt_kernels import internals
-from njt_kernels.attention_terms import MIX, Terms, accumulator, new_outputs
+from njt_kernels.attention_terms import MIX, PRECISE_LOGSUMEXP, Terms, accumulator, new_outputs, unit_stride
 from njt_kernels.reference.attention_blocks import Block, blocks
-
-# Beyond this a logsumexp has lost the digits that the fused backward pass recovers the weights from.
-_PRECISE_LOGSUMEXP = 1e3
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -60,13 +57,9 @@ def attention_backward(
     return tuple(total.to(x.dtype) for total, x in zip(grads, inputs, strict=True))
 
 
-def unit_stride(values: Tensor) -> Tensor:
-    return values if values.stride(2) == 1 else values.clone(memory_format=torch.contiguous_format)
-
-
 def is_precise(logsumexp: Tensor, terms: Terms) -> bool:
-    """False where a bias such as `finfo.min` covers a whole row, so that the weights must be summed anew."""
-    return terms.bias is None or not (logsumexp.abs() > _PRECISE_LOGSUMEXP).any()
+    """Whether the weights can be recovered from the logsumexp."""
+    return terms.bias is None or not (logsumexp.abs() > PRECISE_LOGSUMEXP).any()
 
 
 def _can_fuse(q: Tensor, v: Tensor, terms: Terms) -> bool:
