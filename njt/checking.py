@@ -1,0 +1,112 @@
+"""Tests that a function gives each sequence what it would give it alone."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt.boundary import unwrap, wrap
+from njt.tensor import JaggedTensor
+
+# Batching changes the order of sums. These allow for that over a deep model, relative to an output's scale.
+_TOLERANCE = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+
+
+def check(function: Callable[..., Any], *inputs: Any, tolerance: float | None = None, **named: Any) -> Any:
+    """Run `function` on the batch and on each sequence alone, and raise AssertionError where they differ.
+
+    It finds code that uses T as a number, such as `x.sum(1) / x.size(1)`. Put models in eval mode first.
+
+    Dense inputs whose first dim is B are split among the sequences, and cropped if their second is T.
+    Outputs are compared if they are jagged, or dense with a batch dim. Returns the batch's result.
+
+    Args:
+        tolerance: The largest difference allowed, relative to each output's largest magnitude.
+    """
+    batches = [each for _, each in _leaves((inputs, named), "") if isinstance(each, JaggedTensor)]
+    if not batches:
+        raise TypeError("njt.check needs at least one JaggedTensor among the inputs")
+    result = function(*inputs, **named)
+    outputs, compared = dict(_leaves(result, "output")), False
+    for i in range(batches[0]._frame.rows.batch):
+        with torch.no_grad():
+            alone = function(*_alone(inputs, i, batches[0]), **_alone(named, i, batches[0]))
+        for name, expected in _leaves(alone, "output"):
+            found = _part(outputs[name], expected, i, batches[0])
+            if found is not None:
+                _compare(found, expected, f"{name} of sequence {i}", tolerance)
+                compared = True
+    if not compared:
+        raise ValueError(
+            "njt.check found no output with a part for each sequence: return one before it is reduced"
+        )
+    return result
+
+
+def _leaves(tree: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(tree, Tensor):
+        yield name, tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for key, each in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _leaves(each, f"{name}[{key!r}]")
+
+
+def _sequence(x: JaggedTensor, i: int) -> Tensor:
+    """As a dense batch of one."""
+    layout = x._frame.layout
+    whole = wrap(unwrap(x).detach(), x._frame.laid_out(layout.unmerged()))
+    batch = layout.axes.index("b")
+    dense = whole.select(batch, i).unsqueeze(batch).clone(memory_format=torch.contiguous_format)
+    for dim, axes in enumerate(layout.dims):
+        dense = dense.flatten(dim, dim + len(axes) - 1)
+    return dense
+
+
+def _alone(tree: Any, i: int, model: JaggedTensor) -> Any:
+    if isinstance(tree, JaggedTensor):
+        return _sequence(tree, i)
+    if isinstance(tree, Tensor) and tree.shape[:1] == (model._frame.rows.batch,):
+        return (
+            _cropped(tree[i : i + 1], i, model) if tree.shape[1:2] == (model.max_length,) else tree[i : i + 1]
+        )
+    if isinstance(tree, Mapping):
+        return {key: _alone(each, i, model) for key, each in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(_alone(each, i, model) for each in tree)
+    return tree
+
+
+def _cropped(dense: Tensor, i: int, model: JaggedTensor) -> Tensor:
+    start, end = model._frame.rows.host_offsets()[i : i + 2]
+    return dense[:, : end - start]
+
+
+def _part(output: Tensor, expected: Tensor, i: int, model: JaggedTensor) -> Tensor | None:
+    """Sequence i's part of an output, or None if the output is about the whole batch."""
+    if isinstance(output, JaggedTensor):
+        return _sequence(output, i)
+    batch = model._frame.rows.batch
+    sizes = zip(output.shape, expected.shape, strict=False)
+    dim = next((dim for dim, pair in enumerate(sizes) if pair == (batch, 1)), None)
+    if dim is None:
+        return None
+    part = output.detach().narrow(dim, i, 1)
+    return part[tuple(slice(size) for size in expected.shape)] if part.dim() == expected.dim() else part
+
+
+def _compare(found: Tensor, expected: Tensor, where: str, tolerance: float | None) -> None:
+    advice = "The function may use T as a number (take x.lengths() instead), mix sequences, or be random."
+    if found.shape != expected.shape:
+        raise AssertionError(
+            f"{where} has shape {tuple(found.shape)} in the batch, but {tuple(expected.shape)} alone. {advice}"
+        )
+    relative = _TOLERANCE.get(expected.dtype.to_real(), 0.0) if tolerance is None else tolerance
+    finite = expected[expected.isfinite()]
+    allowed = relative * float(finite.abs().max()) if relative and finite.numel() else 0.0
+    wrong = ~torch.isclose(found.to(expected.dtype), expected, rtol=0, atol=allowed, equal_nan=True)
+    if wrong.any():
+        at = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{where} is {found[at].item()} at {at} in the batch, but {expected[at].item()} alone. {advice}"
+        )

@@ -1,0 +1,98 @@
+"""Between a frame's values and dense tensors of its padded shape."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt.errors import Unsupported
+from njt.sizes import holds, is_one
+from njt.structure import Frame, Size
+from njt_kernels.ops.padding import pad, unpad
+from njt_kernels.ops.reduce import segment_repeat
+
+
+def padded(values: Tensor, frame: Frame, value: Any = 0) -> Tensor:
+    """The dense tensor that the frame stands for."""
+    if frame.columns is not None:
+        values = values.masked_fill(~frame.column_mask(), value)
+    return arranged(pad(values, frame.rows.offsets, frame.rows.max_length, value), frame)
+
+
+def arranged(dense: Tensor, frame: Frame) -> Tensor:
+    """`(B, T, *values.shape[1:])` in the frame's layout."""
+    layout = frame.layout
+    shape = layout.shape(dense.shape)
+    dense = dense.permute(layout.order)
+    return dense.reshape(shape) if layout.merged else dense
+
+
+def batch_first(dense: Tensor, frame: Frame) -> Tensor:
+    """The inverse of `arranged`, for any tensor that broadcasts against the padded shape."""
+    layout = frame.layout
+    dense = dense[(None,) * (layout.ndim - dense.dim())]
+    sizes = [
+        size for dim, axes in enumerate(layout.dims) for size in _axis_sizes(dense.shape[dim], axes, frame)
+    ]
+    if layout.merged:
+        dense = dense.reshape(sizes)
+    return dense.movedim((layout.axes.index("b"), layout.axes.index("t")), (0, 1))
+
+
+def _axis_sizes(size: Size, axes: str, frame: Frame) -> list[Size]:
+    if is_one(size) or axes in ("d", "s"):
+        return [size] * len(axes)
+    sizes = {"b": frame.rows.batch, "t": frame.rows.max_length}
+    known: Size = 1
+    for axis in axes.replace("d", ""):
+        known *= sizes[axis]
+    if axes.count("d") > 1:
+        raise Unsupported("a dense operand spans a dim that merges several dense dims with jagged ones")
+    sizes["d"] = size // torch.sym_max(known, 1) if "d" in axes else 1
+    if not holds(size == known * sizes["d"]):
+        raise Unsupported(f"a dense operand has size {size} where the padded batch has {known}")
+    return [sizes[axis] for axis in axes]
+
+
+def crop(dense: Tensor, frame: Frame) -> Tensor:
+    """A dense operand, cropped to each sequence, so that it broadcasts against the frame's values."""
+    if dense.dim() <= frame.layout.trailing:
+        return dense
+    dense, rows = batch_first(dense, frame), frame.rows
+    shared, constant = is_one(dense.shape[0]), is_one(dense.shape[1])
+    if shared and constant:
+        return dense[0]
+    if shared:
+        return dense[0].index_select(0, rows.row_index()[1])
+    if constant:
+        return segment_repeat(dense[:, 0], rows.offsets, rows.rows)
+    return unpad(dense, rows.offsets, rows.rows)
+
+
+def with_all_rows(values: Tensor, frame: Frame) -> Tensor:
+    """Something that broadcasts against the frame's values, with their rank and their rows."""
+    values = values[(None,) * (len(frame.layout.axes) - 1 - values.dim())]
+    return values.expand(frame.rows.rows, *values.shape[1:])
+
+
+class _CropGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, mask: Tensor) -> Tensor:
+        ctx.save_for_backward(mask)
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return torch.where(ctx.saved_tensors[0], gradient, 0), None
+
+
+def crop_gradient(values: Tensor, frame: Frame) -> Tensor:
+    """Absent elements of an s axis hold anything, NaN included, and so may their gradients. Stop those."""
+    if frame.columns is None or not values.requires_grad:
+        return values
+    return _CropGradient.apply(values, frame.column_mask())
+
+
+def fill_absent(values: Tensor, frame: Frame, value: Any = 0) -> Tensor:
+    """Give the absent elements of an s axis a known value."""
+    return values if frame.columns is None else values.masked_fill(~frame.column_mask(), value)

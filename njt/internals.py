@@ -1,0 +1,184 @@
+"""Every private torch API that the tensor uses. tests/test_internals.py pins what each one does."""
+
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import eval_frame
+from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Subclass = TypeVar("_Subclass", bound=Tensor)
+
+Op = torch._ops.OpOverload
+without_torch_function = _C.DisableTorchFunctionSubclass
+any_requires_grad = _C._any_requires_grad
+check = torch._check
+
+_BEFORE_2_13 = torch.__version__ < "2.13"
+# torch 2.11 hands __tensor_unflatten__ the wrong outer strides at run time.
+RUNTIME_STRIDES_ARE_WRONG = _BEFORE_2_13
+# The attribute that makes dims dynamic from the first compilation on, and that no guard reads.
+DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices" if _BEFORE_2_13 else "_dynamo_propagated_dynamic_indices"
+
+
+def make_wrapper(cls: type[_Subclass], values: Tensor, size: Any, stride: Any) -> _Subclass:
+    """A tensor with no data, that counts in-place changes together with `values`."""
+    inference = values.is_inference()
+    if inference != torch.is_inference_mode_enabled():
+        with torch.inference_mode(inference):
+            return make_wrapper(cls, values, size, stride)
+    shell = Tensor._make_wrapper_subclass(cls, size, stride, dtype=values.dtype, device=values.device)
+    if inference or type(values) is not Tensor:
+        return shell
+    # Assigning to .data takes over everything but the version counter.
+    wrapper = Tensor._make_subclass(cls, values)
+    with without_torch_function(), _C._DisableTorchDispatch():
+        wrapper.data = shell
+    return wrapper
+
+
+def version(tensor: Tensor) -> int | None:
+    """How many times the tensor was modified in place. Inference tensors do not count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def same_traced_tensor(a: Tensor, b: Tensor) -> bool:
+    """Whether two stand-ins are one tensor. Functionalization wraps a shared input once for each use."""
+    return mb_unwrap_functional_tensor(a) is mb_unwrap_functional_tensor(b)
+
+
+def tracing_scope(tensor: Tensor) -> dict[str, Any]:
+    """A namespace that lasts as long as the compilation that `tensor` is an input of."""
+    return getattr(tensor, "fake_mode", types.SimpleNamespace()).__dict__
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def in_transform() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is under way."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def schema(op: Op) -> Any:
+    return op._schema
+
+
+def op_names(op: Op) -> tuple[str, str]:
+    """("sum", "dim_IntList") for aten.sum.dim_IntList. Ops outside aten keep their namespace."""
+    return op._schema.name.removeprefix("aten::"), op._overloadname
+
+
+def is_composite(op: Op) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CompositeImplicitAutograd)
+
+
+def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Run torch's own definition of a composite op."""
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+_VIEW_KEY = _C.DispatchKeySet(_Key.ADInplaceOrView)
+_AUTOGRAD_KEYS = (
+    _VIEW_KEY
+    | _C.DispatchKeySet(_Key.AutogradFunctionality)
+    | _C.DispatchKeySet(_Key.AutogradOther)
+    | _C.DispatchKeySet(_Key.AutogradNestedTensor)
+)
+_EXPORT_KEY = _C.DispatchKeySet(_Key.PreDispatch)
+
+
+class AboveAutograd:
+    """Runs a torch function so that each ATen op in it reaches `handler` first: whole, and unrecorded.
+
+    Ops that involve `subclass` go to `handler(op, args, kwargs)`, which runs with autograd as the caller
+    had it. So does every other op, such as one that transposes a weight.
+    """
+
+    __slots__ = ("excluded", "handler", "included", "subclass")
+
+    def __init__(self, subclass: type, handler: Callable[..., Any]) -> None:
+        self.subclass, self.handler = subclass, handler
+        self.included = _C._dispatch_tls_local_include_set()
+        # torch.export has recorded an op by the time that it gets here.
+        self.excluded = _C._dispatch_tls_local_exclude_set() | _EXPORT_KEY
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        with without_torch_function(), _C._ExcludeDispatchKeyGuard(_AUTOGRAD_KEYS):
+            _C._push_on_torch_dispatch_stack(self)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                _C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _C._ForceDispatchKeyGuard(self.included, self.excluded):
+            if self.subclass not in types:
+                return op(*args, **(kwargs or {}))
+            with _C._EnableTorchFunction():
+                return self.handler(op, args, kwargs or {})
+
+
+def counting_versions() -> Any:
+    """Inside __torch_dispatch__, makes views share, and in-place ops raise, their version counters."""
+    return _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False)
+
+
+def ignoring_overrides(function: Any) -> Callable[..., Any]:
+    """A Python torch function that skips its own __torch_function__ check, but not those of its callees."""
+    names = {**function.__globals__}
+    names["has_torch_function"] = names["has_torch_function_unary"] = lambda _: False
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keep Dynamo from compiling a function by itself, as it would when it skips the caller's frame."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def supply_unused_gradient(output: Tensor, zeros: Callable[[], Tensor]) -> None:
+    """If `output` of a compiled function gets no gradient, give it `zeros()`.
+
+    Autograd would make dense zeros of the padded size, which the compiled backward pass rejects.
+    """
+    node: Any = output.grad_fn
+    if node is None or not type(node).__name__.startswith("CompiledFunction"):
+        return
+    if "_njt_zeros" not in node.__dict__:
+        node._njt_zeros = {}
+        node.set_materialize_grads(False)
+        for name in ("apply", "apply_boxed"):
+            if hasattr(type(node), name):
+                setattr(node, name, _with_zeros(weakref.ref(node), getattr(type(node), name)))
+    node._njt_zeros[output.output_nr] = zeros
+
+
+def _with_zeros(node_reference: Callable[[], Any], apply: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        node = node_reference()
+        boxed = len(arguments) == 1 and isinstance(arguments[0], list)
+        gradients = arguments[0] if boxed else list(arguments)
+        for i, expected in enumerate(node._input_metadata):
+            if gradients[i] is None and i in node._njt_zeros:
+                gradients[i] = node._njt_zeros[i]()
+            elif gradients[i] is None:
+                gradients[i] = torch.zeros(expected.shape, dtype=expected.dtype, device=expected.device)
+        return apply(node, gradients) if boxed else apply(node, *gradients)
+
+    return run

@@ -1,0 +1,152 @@
+"""Brings the operands of an op to one frame."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt.boundary import unwrap, wrap
+from njt.cropping import crop, padded, with_all_rows
+from njt.errors import Unsupported
+from njt.layout import Layout, layout
+from njt.sizes import holds, is_one
+from njt.structure import Frame, Ragged
+from njt.tensor import JaggedTensor
+from njt_kernels.ops.padding import pad
+
+
+def common_frame(operands: Sequence[Any]) -> Frame:
+    """The frame of the result of broadcasting these together. Raises unless their lengths agree."""
+    tensors = [each for each in operands if isinstance(each, Tensor)]
+    ndim = max(each._frame.layout.ndim if type(each) is JaggedTensor else each.dim() for each in tensors)
+    frames = [each._frame for each in tensors if type(each) is JaggedTensor]
+    frame, *others = (_with_rank(each, ndim) for each in frames)
+    for other in others:
+        frame = joined_frame(frame, other)
+    return frame
+
+
+def _with_rank(frame: Frame, ndim: int) -> Frame:
+    return frame if frame.layout.ndim == ndim else frame.laid_out(frame.layout.with_rank(ndim))
+
+
+def joined_frame(a: Frame, b: Frame) -> Frame:
+    if a.layout is b.layout:
+        columns = a.columns and b.columns and a.columns.joined(b.columns)
+        rows = a.rows.joined(b.rows)
+        return a if rows is a.rows and columns is a.columns else Frame(a.layout, rows, columns)
+    if not _fits(a.layout, b.layout):
+        for kept, other in ((a, b), (b, a)) if a.columns or not b.columns else ((b, a),):
+            if _can_be_cropped(other, kept):
+                return kept
+        raise Unsupported("their batch or ragged dims are in different places")
+    raggeds = _raggeds(a)
+    for dim, ragged in _raggeds(b).items():
+        raggeds[dim] = raggeds[dim].joined(ragged) if dim in raggeds else ragged
+    lead = a if a.columns else b if b.columns else min(a, b, key=lambda each: each.layout.ragged)
+    rows = raggeds.pop(lead.layout.ragged)
+    ((dim, columns),) = raggeds.items()
+    if not holds(rows.batch == columns.batch):
+        raise ValueError(f"the batches hold {rows.batch} and {columns.batch} sequences")
+    return Frame(lead.layout.replace(dim, "s"), rows, columns)
+
+
+def _can_be_cropped(frame: Frame, to: Frame) -> bool:
+    """A view that makes several dims of size 1 may have picked the wrong one as the batch or ragged dim."""
+    if not frame.is_degenerate():
+        return False
+    there = _raggeds(to)
+    for dim, ragged in _raggeds(frame).items():
+        if dim in there:
+            there[dim].joined(ragged)
+        elif not ragged.is_full():
+            return False
+    return True
+
+
+def _raggeds(frame: Frame) -> dict[int, Ragged]:
+    found = {frame.layout.ragged: frame.rows}
+    if frame.layout.column is not None and frame.columns is not None:
+        found[frame.layout.column] = frame.columns
+    return found
+
+
+def _fits(a: Layout, b: Layout) -> bool:
+    """Whether the two differ only in which of at most two unmerged dims are ragged."""
+    ragged = {dim for each in (a, b) for dim, axes in enumerate(each.dims) if axes in ("t", "s")}
+    same = all(
+        first == second or (dim in ragged and {first, second} <= {"t", "s", "d"})
+        for dim, (first, second) in enumerate(zip(a.dims, b.dims, strict=True))
+    )
+    return a is b or (same and len(ragged) == 2 and a.dims[a.ragged] == b.dims[b.ragged] == "t")
+
+
+def align(operand: Any, frame: Frame) -> Any:
+    """An operand of `common_frame`, so that it broadcasts against that frame's values."""
+    if type(operand) is not JaggedTensor:
+        return crop(operand, frame) if isinstance(operand, Tensor) else operand
+    values, own = unwrap(operand), operand._frame
+    if own == frame:
+        return values
+    added = frame.layout.ndim - own.layout.ndim
+    if added:
+        values, own = values[(slice(None),) + (None,) * added], _with_rank(own, frame.layout.ndim)
+    if not _fits(frame.layout, own.layout):
+        return crop(padded(values, own), frame)
+    if own.layout.ragged != frame.layout.ragged:
+        return _rows_to_columns(values, own, frame)
+    if own.columns is not None and frame.columns is not None and own.layout.column is not None:
+        return widened(values, own.layout.value_dim(own.layout.column), frame.columns.max_length)
+    return values
+
+
+def widened(values: Tensor, dim: int, size: Any) -> Tensor:
+    """With an s axis stored at another padded size."""
+    missing = size - values.shape[dim]
+    if holds(missing == 0):
+        return values
+    return torch.nn.functional.pad(values, (0, 0) * (values.dim() - 1 - dim) + (0, missing))
+
+
+def _rows_to_columns(values: Tensor, own: Frame, frame: Frame) -> Tensor:
+    """Restore values whose rows run along the frame's s axis, as a mask over the keys does."""
+    assert frame.columns is not None and frame.layout.column is not None
+    source, target = own.layout.value_dim(frame.layout.ragged), frame.layout.value_dim(frame.layout.column)
+    values, width = values.movedim(source, 1), frame.columns.max_length
+    sequence, position = frame.rows.row_index()
+    if is_one(values.shape[1]) and own.columns is None:
+        return pad(values[:, 0], own.rows.offsets, width).index_select(0, sequence).movedim(1, target)
+    if own.columns is None and not holds(values.shape[1] == frame.rows.max_length):
+        raise Unsupported("their sizes differ along a ragged dim")
+    # Absent columns read a spare row.
+    values = torch.cat([values, values.new_zeros((1, *values.shape[1:]))])
+    rows = own.rows.offsets[sequence, None] + torch.arange(width, device=values.device)
+    return values[rows.clamp(max=own.rows.rows), position[:, None]].movedim(1, target)
+
+
+def in_frame(operand: Tensor, frame: Frame) -> JaggedTensor:
+    """Any operand as a JaggedTensor of this frame, with its dense dims as they are."""
+    if type(operand) is JaggedTensor and operand._frame == frame:
+        return operand
+    return wrap(with_all_rows(align(operand, frame), frame), frame)
+
+
+def as_jagged(dense: Tensor, batch: int, ragged: int) -> JaggedTensor:
+    """A dense tensor as a batch with no padding."""
+    dims = ["d"] * dense.dim()
+    dims[batch], dims[ragged] = "b", "t"
+    rows = Ragged.uniform(dense.shape[batch], dense.shape[ragged], dense.device)
+    return wrap(dense.movedim((batch, ragged), (0, 1)).flatten(0, 1), Frame(layout(dims), rows))
+
+
+def with_rows_along(x: JaggedTensor, dim: int) -> JaggedTensor:
+    """If `dim` is the second ragged dim, the same tensor stored the other way round."""
+    old, rows, columns = x._frame
+    if columns is None or dim != old.column:
+        return x
+    if old.dims[old.ragged] != "t":
+        raise Unsupported("its first ragged dim is merged with another dim")
+    return in_frame(
+        x, Frame(layout({"t": "s", "s": "t"}.get(each, each) for each in old.dims), columns, rows)
+    )

@@ -1,0 +1,111 @@
+"""Works out where the batch and ragged axes go in a view of another shape."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+from njt.errors import Unsupported
+from njt.layout import Layout, layout
+from njt.sizes import holds, is_one, surely
+from njt.structure import Size
+
+# A prime that stands for a size of 0, which would hide the other factors of any product that it is in.
+_ZERO = 1_000_003
+
+_Axis = tuple[str, Size]
+
+
+def viewed(old: Layout, sizes: Sequence[Size], shape: Sequence[Size]) -> tuple[Layout, list[Size]]:
+    """The layout of the view, and its `values.shape[1:]`. `sizes` is `(B, T, *values.shape[1:])`."""
+    empty = any(surely(size == 0) for size in sizes)
+    axes = [(old.axes[i], _nonzero(sizes[slot])) for i, slot in enumerate(old.order)]
+    shape = _resolved(shape, math.prod(size for _, size in axes), empty)
+    stream = _coalesced(axes)
+    dims: list[list[_Axis]] = []
+    for i, size in enumerate(shape):
+        dims.append(_take_one(stream, shape[i:]) if is_one(size) else _take(stream, size, dims, len(shape)))
+    if not dims:
+        raise Unsupported("the view has no dim for the batch")
+    dims[-1] += [axis for axis in stream if axis[0] != "d"]
+    spelling = ["".join(name for name, _ in dim) for dim in dims]
+    if any("s" in dim and dim != "s" for dim in spelling):
+        raise Unsupported("the view merges a second ragged dim with another dim")
+    stored = [size for dim in dims for name, size in dim if name in "ds"]
+    return layout(spelling), [0 if empty and size % _ZERO == 0 else size for size in stored]
+
+
+def _nonzero(size: Size) -> Size:
+    return _ZERO if surely(size == 0) else size
+
+
+def _resolved(shape: Sequence[Size], total: Size, empty: bool) -> list[Size]:
+    """With -1 worked out."""
+    sizes = [_nonzero(size) for size in shape]
+    unknown = [i for i, size in enumerate(shape) if surely(size == -1)]
+    if empty and not unknown:
+        unknown = [i for i, size in enumerate(shape) if surely(size == 0)][-1:]
+    if len(unknown) == 1:
+        sizes[unknown[0]] = total // math.prod(size for i, size in enumerate(sizes) if i != unknown[0])
+    if len(unknown) > 1 or not holds(math.prod(sizes) == total):
+        raise RuntimeError(f"shape '{list(shape)}' is invalid for a padded size of {0 if empty else total}")
+    return sizes
+
+
+def _coalesced(axes: list[_Axis]) -> deque[_Axis]:
+    """Neighbouring dense axes may be cut anywhere, so make them one. Sizes of 1 stay apart, to be counted."""
+    stream: deque[_Axis] = deque()
+    last_dense = None
+    for name, size in axes:
+        if name != "d":
+            last_dense = None
+        elif not is_one(size) and last_dense is not None:
+            stream[last_dense] = ("d", stream[last_dense][1] * size)
+            continue
+        elif not is_one(size):
+            last_dense = len(stream)
+        stream.append((name, size))
+    return stream
+
+
+def _take_one(stream: deque[_Axis], shape: Sequence[Size]) -> list[_Axis]:
+    """Dims of size 1 keep their order, but there must be room for the jagged axes of size 1."""
+    room = next((i for i, size in enumerate(shape) if not is_one(size)), len(shape))
+    while stream and is_one(stream[0][1]):
+        run = next((i for i, (_, size) in enumerate(stream) if not is_one(size)), len(stream))
+        needed = sum(stream[i][0] != "d" for i in range(run))
+        axis = stream.popleft()
+        if axis[0] != "d" or needed < room:
+            return [axis]
+    return [("d", 1)]
+
+
+def _take(stream: deque[_Axis], size: Size, earlier: list[list[_Axis]], ndim: int) -> list[_Axis]:
+    taken: list[_Axis] = []
+    while not is_one(size):
+        name, available = stream.popleft()
+        if is_one(available):
+            if name != "d":
+                backwards = not taken and earlier and _joins_previous(name, stream, len(earlier) == ndim - 1)
+                (earlier[-1] if backwards else taken).append((name, 1))
+        elif name == "d" and surely(available % size == 0):
+            taken.append((name, size))
+            if not is_one(available // size):
+                stream.appendleft((name, available // size))
+            break
+        elif surely(size % available == 0) or holds(size == available) or holds(size % available == 0):
+            taken.append((name, available))
+            size = 1 if holds(size == available) else size // available
+        elif name == "d" and holds(available % size == 0):
+            taken.append((name, size))
+            stream.appendleft((name, available // size))
+            break
+        else:
+            raise Unsupported("the view cuts through the batch or a ragged dim")
+    return taken
+
+
+def _joins_previous(name: str, following: deque[_Axis], next_is_last: bool) -> bool:
+    """Which neighbour a vanished size of 1 was merged into: models make B*T, T*B and B*H, and keep features."""
+    if following and following[0][0] in "bt":
+        return False
+    return name != "b" or next_is_last

@@ -1,0 +1,52 @@
+"""Composite ops that are right as torch defines them, given the rules for their parts.
+
+The list is explicit because a definition may use T as a number, which is wrong for shorter sequences.
+"""
+
+from typing import Any
+
+from njt import internals
+from njt.boundary import expose, unwrap
+from njt.cropping import arranged, padded
+from njt.internals import Op
+from njt.routing import LAST_RESORTS, map_tensors, rule, run_op, tensors_in
+from njt.tensor import JaggedTensor
+
+DECOMPOSED = """
+    to type_as contiguous pin_memory chalf conj reshape reshape_as view_as flatten unflatten ravel expand_as
+    broadcast_to broadcast_tensors movedim moveaxis swapaxes swapdims mT mH adjoint numpy_T matrix_H
+    atleast_1d atleast_2d atleast_3d concat concatenate hstack vstack dstack row_stack column_stack fliplr
+    flipud msort tile nonzero_numpy argwhere where.default special_softmax special_log_softmax
+    special_logsumexp linalg_matmul linalg_vecdot cosine_similarity pairwise_distance sum_to_size
+    cosine_embedding_loss triplet_margin_loss
+"""
+
+
+@rule(DECOMPOSED)
+def decomposed(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return internals.AboveAutograd(JaggedTensor, run_op).run(internals.decompose, (op, *args), kwargs)
+
+
+def _as_dense(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Where B or T is 1, a view cannot always tell which dim is which, and a rule may then be lost.
+
+    With no padding the batch is a dense tensor, so the dense op is exact. It also is in the backward pass,
+    where only the adjoints of views come here.
+    """
+    frames = [each._frame for each in tensors_in((args, kwargs)) if isinstance(each, JaggedTensor)]
+    exact = all(frame.is_full() for frame in frames) or internals.in_backward()
+    if not (exact and any(frame.is_degenerate() for frame in frames)) or internals.schema(op).is_mutable:
+        return NotImplemented
+    return op(*map_tensors(_dense, args), **map_tensors(_dense, kwargs))
+
+
+def _dense(x: Any) -> Any:
+    if not isinstance(x, JaggedTensor):
+        return x
+    frame = x._frame
+    if not frame.is_full():
+        return padded(unwrap(x), frame)
+    return arranged(expose(x).unflatten(0, (frame.rows.batch, frame.rows.max_length)), frame)
+
+
+LAST_RESORTS.append(_as_dense)

@@ -1,0 +1,108 @@
+"""In-place ops, and `out=`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt import internals
+from njt.boundary import unwrap, wrap
+from njt.errors import Unsupported
+from njt.formatting import describe
+from njt.internals import Op
+from njt.operands import align, common_frame
+from njt.routing import Rule, family, natively, rule
+from njt.tensor import JaggedTensor
+
+aten = torch.ops.aten
+
+
+def refuse_dense_target(target: Tensor) -> None:
+    if type(target) is not JaggedTensor:
+        raise RuntimeError(
+            f"cannot write a JaggedTensor into a {describe(target)} tensor, whose padding would be left as it "
+            "is. Write x.to_padded() instead, or use the out-of-place op, which gives a JaggedTensor."
+        )
+
+
+def change_values(x: JaggedTensor, change: Callable[[Tensor], Any], operands: Any) -> JaggedTensor:
+    """Apply an in-place `change` to x's values, so that autograd sees it in x and in every view of x."""
+    if not (torch.is_grad_enabled() and internals.any_requires_grad(x, *operands)):
+        change(unwrap(x))
+        return x
+    source = x._aliases and x._aliases.source
+    if (
+        source is not None
+        and source.requires_grad
+        and (internals.view_base(source) is None and source.is_leaf)
+    ):
+        raise RuntimeError(
+            "a view of a leaf Variable that requires grad is being used in an in-place operation."
+        )
+    values = unwrap(x).clone()
+    change(values)
+    natively(aten.copy_.default, x, wrap(values, x._frame))
+    if source is not None and x._aliases is not None:
+        # The data is in place already. This gives the user's tensor the history that goes with it.
+        base: Any = internals.view_base(x)
+        source.copy_(unwrap(x if base is None else base))
+        x._aliases.history = source.grad_fn
+    return x
+
+
+def pointwise_in_place(op: Callable[..., Any], x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
+    refuse_dense_target(x)
+    operands = [*args, *kwargs.values()]
+    frame = x._frame
+    if common_frame([x, *operands]).layout is not frame.layout:
+        raise Unsupported("the result would not have the layout of the tensor that it is written to")
+    aligned = [align(each, frame) for each in args]
+    named = {name: align(each, frame) for name, each in kwargs.items()}
+    return change_values(x, lambda values: op(values, *aligned, **named), operands)
+
+
+@rule("copy_")
+def copy_(op: Op, x: JaggedTensor, source: Tensor, non_blocking: bool = False) -> JaggedTensor:
+    if source.device != x.device:
+        source = source.to(x.device, non_blocking=non_blocking)
+    return pointwise_in_place(op, x, source, non_blocking)
+
+
+rule(
+    "fill_ zero_ bernoulli_ uniform_ normal_ exponential_ geometric_ cauchy_ log_normal_ random_ dropout_ "
+    "alpha_dropout_"
+)(pointwise_in_place)
+
+
+@family
+def out_variants(op: Op) -> Rule | None:
+    names = [argument.name for argument in internals.schema(op).arguments if argument.is_out]
+
+    def write_out(op: Op, *args: Any, **kwargs: Any) -> Any:
+        outs = [kwargs.pop(name) for name in names]
+        results = op.overloadpacket(*args, **kwargs)
+        for out, result in zip(outs, results if len(outs) > 1 else [results], strict=True):
+            if type(out) is not JaggedTensor and type(result) is not JaggedTensor:
+                out.resize_(result.shape)
+            out.copy_(result)
+        return tuple(outs) if len(outs) > 1 else outs[0]
+
+    return write_out if names else None
+
+
+@family
+def in_place_variants(op: Op) -> Rule | None:
+    name = internals.op_names(op)[0]
+    if not name.endswith("_") or name.endswith("__") or torch.Tag.inplace_view in op.tags:
+        return None
+    if torch.Tag.pointwise in op.tags:
+        return pointwise_in_place
+    functional = getattr(aten, name[:-1], None)
+
+    def write_back(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # The op may save its input for the backward pass.
+        saved = x.clone() if torch.is_grad_enabled() and internals.any_requires_grad(x, *args) else x
+        return x.copy_(functional(saved, *args, **kwargs))  # type: ignore[misc]
+
+    return functional and write_back

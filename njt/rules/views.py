@@ -1,0 +1,173 @@
+"""Views that keep the sequences: they change the layout, and view the values' dense dims."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt.boundary import like, unwrap, wrap_view
+from njt.errors import Unsupported
+from njt.internals import Op
+from njt.layout import Layout, layout
+from njt.reshaping import viewed
+from njt.routing import rule, tracked_view
+from njt.sizes import holds, is_one, surely, wrap_dim, wrap_dims
+from njt.structure import Size
+from njt.tensor import JaggedTensor, make
+
+aten = torch.ops.aten
+
+
+def view_of(x: JaggedTensor, values: Tensor, new: Layout, stride: Any = None) -> JaggedTensor:
+    return wrap_view(x, values, x._frame.laid_out(new), stride)
+
+
+def contiguous_strides(shape: Sequence[Size]) -> list[Size]:
+    strides: list[Size] = [1] * len(shape)
+    for i in reversed(range(len(shape) - 1)):
+        strides[i] = strides[i + 1] * torch.sym_max(shape[i + 1], 1)
+    return strides
+
+
+def _claims_contiguity(x: JaggedTensor) -> bool:
+    """(B, H, T, D) cannot be stored contiguously. After `contiguous()` it says that it is."""
+    if x._stride is None:
+        return False
+    shape = x.shape
+    pairs = zip(shape, x._stride, contiguous_strides(shape), strict=True)
+    return all(is_one(size) or surely(found == expected) for size, found, expected in pairs)
+
+
+def _reshaped(x: JaggedTensor, values: Tensor, new: Layout) -> JaggedTensor:
+    stride = contiguous_strides(new.shape(x._frame.axis_sizes(values))) if _claims_contiguity(x) else None
+    return view_of(x, values, new, stride)
+
+
+@rule("detach")
+@tracked_view
+def detach(op: Op, x: JaggedTensor) -> JaggedTensor:
+    return make(unwrap(x).detach(), x._frame, x._stride)
+
+
+@rule("alias")
+@tracked_view
+def alias(op: Op, x: JaggedTensor) -> JaggedTensor:
+    return view_of(x, op(unwrap(x)), x._frame.layout, x._stride)
+
+
+@rule("view _unsafe_view _reshape_alias")
+@tracked_view
+def view(op: Op, x: JaggedTensor, shape: Sequence[Size], stride: Any = None) -> JaggedTensor:
+    values = unwrap(x)
+    new, sizes = viewed(x._frame.layout, x._frame.axis_sizes(values), shape)
+    return _reshaped(x, values.view(values.shape[0], *sizes), new)
+
+
+@rule("view.dtype")
+@tracked_view
+def view_dtype(op: Op, x: JaggedTensor, dtype: torch.dtype) -> JaggedTensor:
+    old = x._frame.layout
+    if dtype.itemsize != x.dtype.itemsize and not old.is_dense(-1):
+        raise Unsupported("a dtype of another size changes the last dim, which is not dense")
+    return _reshaped(x, op(unwrap(x), dtype), old)
+
+
+@rule("permute")
+@tracked_view
+def permute(op: Op, x: JaggedTensor, dims: Sequence[int]) -> JaggedTensor:
+    old = x._frame.layout
+    order = wrap_dims(dims, old.ndim)
+    if len(order) != old.ndim:
+        raise RuntimeError(f"permute: {len(order)} dims were given for a tensor of {old.ndim}")
+    stride = x._stride and [x._stride[dim] for dim in order]
+    return view_of(
+        x, unwrap(x).permute(0, *old.value_dims(order)), layout(old.dims[d] for d in order), stride
+    )
+
+
+@rule("transpose.int t")
+@tracked_view
+def transpose(op: Op, x: JaggedTensor, first: int = 0, second: int = -1) -> JaggedTensor:
+    order = list(range(x._frame.layout.ndim))
+    if op is aten.t.default and len(order) > 2:
+        raise RuntimeError(f"t() expects a tensor with <= 2 dimensions, but self is {len(order)}D")
+    first, second = wrap_dim(first, len(order)), wrap_dim(second, len(order))
+    order[first], order[second] = second, first
+    return permute(op, x, order)
+
+
+@rule("unsqueeze")
+@tracked_view
+def unsqueeze(op: Op, x: JaggedTensor, dim: int) -> JaggedTensor:
+    dim = wrap_dim(dim, x._frame.layout.ndim + 1)
+    new = x._frame.layout.insert(dim)
+    return _reshaped(x, unwrap(x).unsqueeze(new.value_dim(dim)), new)
+
+
+@rule("squeeze")
+@tracked_view
+def squeeze(op: Op, x: JaggedTensor, dims: Any = None) -> JaggedTensor:
+    old, shape = x._frame.layout, x.shape
+    gone = [dim for dim in wrap_dims(dims, old.ndim) if is_one(shape[dim])] if dims != [] else []
+    if all(old.is_dense(dim) for dim in gone):
+        return _reshaped(x, unwrap(x).squeeze(old.value_dims(gone)), old.without(gone))
+    if x._frame.is_full():
+        raise Unsupported("it removes the batch or the ragged dim")
+    return view(op, x, [size for dim, size in enumerate(shape) if dim not in gone])
+
+
+@rule("expand")
+@tracked_view
+def expand(op: Op, x: JaggedTensor, shape: Sequence[Size], *, implicit: bool = False) -> JaggedTensor:
+    added = len(shape) - x._frame.layout.ndim
+    if added < 0:
+        raise RuntimeError(f"expand: {len(shape)} sizes were given for a tensor of {x.dim()} dims")
+    new, values = x._frame.layout.with_rank(len(shape)), unwrap(x)[(slice(None),) + (None,) * added]
+    sizes = list(values.shape)
+    for dim, (size, current) in enumerate(zip(shape, (1,) * added + tuple(x.shape), strict=True)):
+        if new.is_dense(dim):
+            sizes[new.value_dim(dim)] = size
+        elif not (surely(size == -1) or holds(size == current)):
+            raise Unsupported(f"the batch and ragged dims cannot be expanded to {tuple(shape)}")
+    return view_of(x, values.expand(sizes), new)
+
+
+@rule("view_as_real view_as_complex _conj _neg_view")
+@tracked_view
+def view_elements(op: Op, x: JaggedTensor) -> JaggedTensor:
+    if op is aten.view_as_complex.default and not x._frame.layout.is_dense(-1):
+        raise Unsupported("the last dim is not dense")
+    values = op(unwrap(x))
+    return view_of(x, values, x._frame.layout.with_value_rank(values.dim()))
+
+
+@rule("real imag")
+def part(op: Op, x: JaggedTensor) -> JaggedTensor:
+    """The wrapper does not show whether its values are lazily conjugated, so torch's own way would fail."""
+    if not x.is_complex() or x._values.is_conj():
+        return wrap_view(x, op(unwrap(x)), x._frame)
+    return torch.view_as_real(x).select(-1, int(op is aten.imag.default))  # type: ignore[return-value]
+
+
+@tracked_view
+def view_dense_dim(op: Op, x: JaggedTensor, dim: int, *rest: Any) -> JaggedTensor:
+    """`slice` or `select` along a dense dim."""
+    old, values = x._frame.layout, unwrap(x)
+    result = op(values, old.value_dim(dim), *rest)
+    return view_of(x, result, old if result.dim() == values.dim() else old.without([dim]))
+
+
+@rule("slice_backward select_backward")
+def dense_view_backward(
+    op: Op, gradient: JaggedTensor, shape: Sequence[Size], dim: int, *rest: Any
+) -> Tensor:
+    """Autograd's own formulas for the tracked views."""
+    old, dim = gradient._frame.layout, wrap_dim(dim, len(shape))
+    new = old if old.ndim == len(shape) else old.insert(dim)
+    if not new.is_dense(dim):
+        raise Unsupported("the dim is not dense")
+    values = unwrap(gradient)
+    sizes = list(values.shape) if new is old else list(values.unsqueeze(new.value_dim(dim)).shape)
+    sizes[new.value_dim(dim)] = shape[dim]
+    return like(gradient, op(values, sizes, new.value_dim(dim), *rest), new)
