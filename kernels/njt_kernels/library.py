@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from njt_kernels import backends
+from njt_kernels import backends, inductor
 
 LIBRARY = torch.library.Library("njt", "FRAGMENT")
 
@@ -38,6 +38,7 @@ def primitive(signature: str, *, check: Callable[..., None]) -> Callable[[Callab
         def run_fake(*args: Any) -> Any:
             args += defaults[len(args) :]
             check(*args)
+            inductor.prepare()
             return fake(*args)
 
         # A CUDA graph would replay the cached schedules of the batch that it recorded.

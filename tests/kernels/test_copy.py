@@ -4,8 +4,9 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from njt_kernels import checks, entries, metadata
-from njt_kernels.ops.copy import segment_copy, segment_scatter, select_segments
+from njt_kernels.ops.copy import range_rows, segment_copy, segment_scatter, select_segments
 from tests.support.movement import (
+    BAD_OFFSETS,
     DTYPES,
     ROW_SHAPES,
     any_bits,
@@ -15,7 +16,6 @@ from tests.support.movement import (
     on_triton,
 )
 from tests.support.segments import (
-    BAD_OFFSETS,
     EDGE_LENGTHS,
     assert_matches,
     assert_op_is_sound,
@@ -90,6 +90,12 @@ def test_edge_lengths(device, lengths):
     )
 
 
+def test_range_rows(device):
+    expected = copy_each(torch.arange(SOURCE_ROWS))
+    assert_same_bits(range_rows(*ranges(device), ROWS, SOURCE_ROWS), expected)
+    torch.library.opcheck(range_rows, (*ranges(device), ROWS, SOURCE_ROWS), test_utils="test_faketensor")
+
+
 def test_scatter_accumulates_bfloat16_in_float32(device):
     values = torch.ones(600, dtype=torch.bfloat16, device=device)
     starts = torch.ones(600, dtype=torch.int64, device=device)
@@ -148,6 +154,7 @@ def test_triton_stays_in_bounds_on_bad_ranges(device, tiles, monkeypatch, bad):
     offsets, values = torch.tensor(bad, device=device), torch.ones(64, 2, device=device)
     starts = torch.tensor([-3, 60, 2**62], device=device)
     assert segment_copy(values, starts, offsets, 64).cpu().shape == (64, 2)
+    assert set(range_rows(starts, offsets, 64, 64).tolist()) <= set(range(64))
     assert segment_scatter(values, starts, offsets, 64).sum() <= 128
 
 

@@ -13,8 +13,8 @@ from njt_kernels.ops.offsets import (
     select_offsets,
 )
 from njt_kernels.reference import offsets as reference
-from tests.support.movement import no_host_reads, on_the_host, on_triton, run_python
-from tests.support.segments import BAD_OFFSETS, EDGE_LENGTHS, MIXED, offsets_of
+from tests.support.movement import BAD_OFFSETS, no_host_reads, on_the_host, on_triton, run_python
+from tests.support.segments import EDGE_LENGTHS, MIXED, offsets_of
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,16 @@ from torch import Tensor
 
 from njt_kernels import checks
 from njt_kernels.ops.padding import combine, pad, position_sum, unpad
-from tests.support.movement import DTYPES, ROW_SHAPES, any_bits, assert_same_bits, no_host_reads, on_triton
-from tests.support.segments import (
+from tests.support.movement import (
     BAD_OFFSETS,
+    DTYPES,
+    ROW_SHAPES,
+    any_bits,
+    assert_same_bits,
+    no_host_reads,
+    on_triton,
+)
+from tests.support.segments import (
     EDGE_LENGTHS,
     assert_matches,
     assert_op_is_sound,

@@ -22,6 +22,8 @@ DTYPES = [
     torch.complex128,
 ]
 ROW_SHAPES = [(), (3,), (8,), (2, 6), (200,), (0,)]
+# Offsets of 64 rows that a kernel must survive, since on a GPU it runs before their check fails.
+BAD_OFFSETS = [[0, 60, 2, 64], [0, 5, 9, 1 << 40], [-(1 << 40), 3, 20, 64], [64, 40, 20, 0], [9, 9, 9, 9]]
 
 _INTERPRETER = pytest.param(("triton", "cpu"), id="interpreter", marks=pytest.mark.interpreter)
 _CUDA = [pytest.param(("triton", "cuda"), id="cuda", marks=pytest.mark.cuda)] * torch.cuda.is_available()

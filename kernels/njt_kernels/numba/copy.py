@@ -57,6 +57,15 @@ def _scatter(
                 target[at] += load(source, at)
 
 
+@runtime.loop
+def _range_rows(begin: int, end: int, out: int, starts: np.ndarray, offsets: np.ndarray) -> None:
+    found = pointer(out, offsets)
+    for segment in range(segment_of(offsets, begin), segment_of(offsets, end - 1) + 1):
+        shift = starts[segment] - offsets[segment]
+        for row in range(max(offsets[segment], begin), min(offsets[segment + 1], end)):
+            found[row] = row + shift
+
+
 @runtime.jit
 def _in_range(starts: np.ndarray, offsets: np.ndarray, limit: int) -> bool:
     valid = True
@@ -64,6 +73,12 @@ def _in_range(starts: np.ndarray, offsets: np.ndarray, limit: int) -> bool:
         length = offsets[segment + 1] - offsets[segment]
         valid &= (length == 0) | ((starts[segment] >= 0) & (starts[segment] <= limit - length))
     return valid
+
+
+def range_rows(starts: Tensor, offsets: Tensor, rows: int, limit: int) -> Tensor:
+    out = runtime.empty((rows,), torch.int64)
+    _range_rows(rows, out.nbytes, out.data_ptr(), *_checked_ranges("range_rows", starts, offsets, limit))
+    return out
 
 
 def segment_copy(values: Tensor, starts: Tensor, offsets: Tensor, rows: int) -> Tensor:

@@ -13,14 +13,29 @@ from njt_kernels.ops.offsets import check_integers, select_offsets
 _SIGNATURE = "(Tensor values, Tensor starts, Tensor offsets, SymInt rows) -> Tensor"
 
 
-def _check(op: str, values: Tensor, starts: Tensor, offsets: Tensor, rows: int) -> None:
-    checks.check_rank(op, "values", values, 1)
+def _check_ranges(op: str, starts: Tensor, offsets: Tensor, rows: int, limit: int) -> None:
     checks.check_size(op, "rows", rows)
-    checks.check_offsets(op, offsets, rows if op == "segment_copy" else values.shape[0], values.device)
+    checks.check_size(op, "rows", limit)
+    checks.check_offsets(op, offsets, rows, starts.device)
     check_integers(op, "starts", starts)
     checks.check_equal(op, "starts, one for each segment", starts.shape[0], offsets.shape[0] - 1)
+
+
+def _check(op: str, values: Tensor, starts: Tensor, offsets: Tensor, rows: int) -> None:
+    checks.check_rank(op, "values", values, 1)
     if starts.device != values.device:
         raise ValueError(f"{op}: starts are on {starts.device} but the values are on {values.device}")
+    packed, limit = (rows, values.shape[0]) if op == "segment_copy" else (values.shape[0], rows)
+    _check_ranges(op, starts, offsets, packed, limit)
+
+
+@primitive(
+    "(Tensor starts, Tensor offsets, SymInt rows, SymInt limit) -> Tensor",
+    check=functools.partial(_check_ranges, "range_rows"),
+)
+def range_rows(starts: Tensor, offsets: Tensor, rows: int, limit: int) -> Tensor:
+    """`(rows,)` int64: the rows that `segment_copy` reads, which must lie below `limit`."""
+    return offsets.new_empty(rows)
 
 
 @primitive(_SIGNATURE, check=functools.partial(_check, "segment_copy"))

@@ -3,6 +3,8 @@
 Bad entries raise where they are on the host. On a GPU they fail a device-side assertion.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -105,12 +107,18 @@ def same_offsets(a: Tensor, b: Tensor) -> Tensor:
     return torch.empty((), dtype=torch.bool, device="cpu")
 
 
-def _check_row_index(offsets: Tensor, rows: int) -> None:
-    checks.check_size("row_index", "rows", rows)
-    checks.check_offsets("row_index", offsets, rows, offsets.device)
+def _check_rows(op: str, offsets: Tensor, rows: int) -> None:
+    checks.check_size(op, "rows", rows)
+    checks.check_offsets(op, offsets, rows, offsets.device)
 
 
-@primitive("(Tensor offsets, SymInt rows) -> Tensor", check=_check_row_index)
+@primitive("(Tensor offsets, SymInt rows) -> Tensor", check=functools.partial(_check_rows, "checked_offsets"))
+def checked_offsets(offsets: Tensor, rows: int) -> Tensor:
+    """A plain copy of offsets that rise from 0 to `rows`, for generated code that checks nothing itself."""
+    return offsets.new_empty(offsets.shape)
+
+
+@primitive("(Tensor offsets, SymInt rows) -> Tensor", check=functools.partial(_check_rows, "row_index"))
 def row_index(offsets: Tensor, rows: int) -> Tensor:
     """`(2, rows)` int64: each row's sequence, and its position in that sequence."""
     return offsets.new_empty((2, rows))

@@ -8,6 +8,10 @@ from njt_kernels.ops.offsets import cached_row_index
 from njt_kernels.reference.padding import sum_rows
 
 
+def range_rows(starts: Tensor, offsets: Tensor, rows: int, limit: int) -> Tensor:
+    return _range_rows("range_rows", starts, offsets, rows, limit)
+
+
 def segment_copy(values: Tensor, starts: Tensor, offsets: Tensor, rows: int) -> Tensor:
     sources = _range_rows("segment_copy", starts, offsets, rows, values.shape[0])
     return as_bits(values).index_select(0, sources).contiguous().view(values.dtype)

@@ -62,6 +62,10 @@ def same_offsets(a: Tensor, b: Tensor) -> Tensor:
     return torch.ones((), dtype=torch.bool, device="cpu")
 
 
+def checked_offsets(offsets: Tensor, rows: int) -> Tensor:
+    return offsets.clone()
+
+
 def row_index(offsets: Tensor, rows: int) -> Tensor:
     row = torch.arange(rows, device=offsets.device)
     if offsets.is_cpu:

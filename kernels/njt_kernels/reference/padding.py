@@ -28,7 +28,7 @@ def unpad(dense: Tensor, offsets: Tensor, rows: int, fill: Scalar, left: bool) -
         result = bits[sequence, slot].contiguous()
     beyond = position >= length
     if not dense.is_cpu or beyond.any():
-        result.masked_fill_(over_rows(beyond, result), filler)
+        result.masked_fill_(over_rows(beyond, result.dim()), filler)
     return result.view(dense.dtype)
 
 
@@ -64,6 +64,6 @@ def padded_slots(offsets: Tensor, sequence: Tensor, position: Tensor, length: in
     return position.clamp(0, length - 1)
 
 
-def over_rows(mask: Tensor, like: Tensor) -> Tensor:
-    """`mask`, shaped to broadcast over the trailing dims of `like`."""
-    return mask.view(*mask.shape, *[1] * (like.dim() - mask.dim()))
+def over_rows(mask: Tensor, dims: int) -> Tensor:
+    """`mask`, shaped to broadcast over the trailing dims of a tensor of `dims` dims."""
+    return mask.view(*mask.shape, *[1] * (dims - mask.dim()))

@@ -55,18 +55,26 @@ def strides(vector: int, element_stride: int, *outer: int) -> tuple[Any, ...]:
 
 
 @triton.jit
-def addresses(base: tl.tensor, start: tl.tensor, chunk: tl.tensor, step: Any, VECTOR: tl.constexpr) -> Any:
+def addresses(
+    base: tl.tensor, start: tl.tensor, chunk: tl.tensor, step: tl.tensor, VECTOR: tl.constexpr
+) -> tl.tensor:
     """Pointers to chunk `chunk` of the row at `start`, given the element stride `step` from `strides`."""
-    lane = tl.arange(0, VECTOR)[None, :]
+    lane = tl.arange(0, VECTOR)[None, :] if VECTOR > 1 else 0
     if step is None:
-        pointers = base + (start + chunk)[:, None] * VECTOR + lane
+        pointers = base + column(start + chunk, VECTOR) * VECTOR + lane
     else:
-        pointers = base + start[:, None] + (chunk[:, None] * VECTOR + lane).to(tl.int64) * step
+        pointers = base + column(start, VECTOR) + (column(chunk, VECTOR) * VECTOR + lane).to(tl.int64) * step
     return pointers
 
 
 @triton.jit
-def divide(first: tl.tensor, ahead: tl.tensor, divisor: Any) -> Any:
+def column(each: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """A value for each chunk, shaped for its elements. A 2-D tile of width 1 would cost layout changes."""
+    return each[:, None] if VECTOR > 1 else each
+
+
+@triton.jit
+def divide(first: tl.tensor, ahead: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, ...]:
     """`divmod(first + ahead, divisor)` as (scalar, vector, remainder), with 32-bit division on the lanes."""
     quotient = first // divisor
     rest = ((first - quotient * divisor).to(tl.int32) + ahead).to(tl.uint32)
@@ -76,8 +84,8 @@ def divide(first: tl.tensor, ahead: tl.tensor, divisor: Any) -> Any:
 
 @triton.jit
 def locate(
-    offsets: tl.tensor, count: tl.tensor, per_row: Any, PROBES: tl.constexpr, BLOCK: tl.constexpr
-) -> Any:
+    offsets: tl.tensor, count: tl.tensor, per_row: tl.tensor, PROBES: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """The row, chunk within the row, segment and position of each of this program's chunks.
 
     Segments are below `count` whatever the offsets hold; positions are not bounded.
@@ -109,7 +117,7 @@ def _advance(
     step: tl.tensor,
     row: tl.tensor,
     PROBES: tl.constexpr,
-) -> Any:
+) -> tl.tensor:
     """`segment` plus as many steps as still start at or before `row`. The probes load at once."""
     probe = segment + tl.arange(1, PROBES + 1).to(tl.int64) * step
     passed = (probe < count) & (tl.load(offsets + probe, mask=probe < count, other=0) <= row)

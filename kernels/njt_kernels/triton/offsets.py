@@ -3,8 +3,6 @@
 Each program sums what precedes its tile for itself, so none waits for another.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -26,12 +24,12 @@ DIRECT_TILES = 16
 def _lengths(
     source: tl.tensor,
     stride: tl.tensor,
-    selected: Any,
+    selected: tl.tensor,
     choices: tl.tensor,
     at: tl.tensor,
     live: tl.tensor,
     STEPS: tl.constexpr,
-) -> Any:
+) -> tuple[tl.tensor, ...]:
     """The starts and lengths at `at`, and whether they exist.
 
     `source` holds lengths, offsets (STEPS), or indices into the offsets `selected`.
@@ -50,11 +48,11 @@ def _lengths(
 @triton.jit(do_not_specialize=["stride", "choices", "count", "total", "longest"])
 def _scan(
     source: tl.tensor,
-    out: Any,
-    starts: Any,
-    sums: Any,
+    out: tl.tensor,
+    starts: tl.tensor,
+    sums: tl.tensor,
     stride: tl.int64,
-    selected: Any,
+    selected: tl.tensor,
     choices: tl.int64,
     count: tl.int64,
     total: tl.int64,

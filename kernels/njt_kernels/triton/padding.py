@@ -10,7 +10,7 @@ from torch import Tensor
 from njt_kernels import elements
 from njt_kernels.elements import Scalar, as_bits, scalar_bits
 from njt_kernels.triton import chunks, copy
-from njt_kernels.triton.chunks import addresses, divide, locate
+from njt_kernels.triton.chunks import addresses, column, divide, locate
 
 _ARITHMETIC = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
 
@@ -20,13 +20,13 @@ def _pad(
     out: tl.tensor,
     values: tl.tensor,
     row_stride: tl.int64,
-    step: Any,
+    step: tl.tensor,
     offsets: tl.tensor,
     rows: tl.int64,
     count: tl.int64,
     length: tl.int32,
     fill: tl.int64,
-    per_row: Any,
+    per_row: tl.tensor,
     LEFT: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -43,8 +43,8 @@ def _pad(
         row -= tl.maximum(length - (end - start), 0)
     real = (row >= tl.maximum(start, 0)) & (row < tl.minimum(end, rows))
     sources = addresses(values, row * row_stride, chunk, step, VECTOR)
-    found = tl.load(sources, mask=real[:, None], other=fill.to(out.dtype.element_ty))
-    tl.store(addresses(out, first + lane, lane * 0, None, VECTOR), found, mask=live[:, None])
+    found = tl.load(sources, mask=column(real, VECTOR), other=fill.to(out.dtype.element_ty))
+    tl.store(addresses(out, first + lane, lane * 0, None, VECTOR), found, mask=column(live, VECTOR))
 
 
 @triton.jit(
@@ -65,17 +65,17 @@ def _unpad(
     batch_stride: tl.int64,
     slot_stride: tl.int64,
     run_stride: tl.int64,
-    dense_step: Any,
-    values: Any,
+    dense_step: tl.tensor,
+    values: tl.tensor,
     row_stride: tl.int64,
-    step: Any,
+    step: tl.tensor,
     offsets: tl.tensor,
     rows: tl.int64,
     count: tl.tensor,
     length: tl.int64,
     fill: tl.int64,
-    per_row: Any,
-    per_run: Any,
+    per_row: tl.tensor,
+    per_run: tl.tensor,
     OP: tl.constexpr,
     LEFT: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -94,12 +94,12 @@ def _unpad(
     present = live & (slot >= 0) & (slot < length)
     sources = addresses(dense, start, within, dense_step, VECTOR)
     if values is None:
-        result = tl.load(sources, mask=present[:, None], other=fill.to(out.dtype.element_ty))
+        result = tl.load(sources, mask=column(present, VECTOR), other=fill.to(out.dtype.element_ty))
     else:
-        found = tl.load(sources, mask=present[:, None], other=0)
-        own = tl.load(addresses(values, row * row_stride, chunk, step, VECTOR), mask=live[:, None])
+        found = tl.load(sources, mask=column(present, VECTOR), other=0)
+        own = tl.load(addresses(values, row * row_stride, chunk, step, VECTOR), mask=column(live, VECTOR))
         result = own + found if OP == "add" else own * found
-    tl.store(addresses(out, row * per_row, chunk, None, VECTOR), result, mask=live[:, None])
+    tl.store(addresses(out, row * per_row, chunk, None, VECTOR), result, mask=column(live, VECTOR))
 
 
 def pad(values: Tensor, offsets: Tensor, max_length: int, value: Scalar, left: bool) -> Tensor:
