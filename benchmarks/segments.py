@@ -89,7 +89,7 @@ class Batch:
         passes: int,
         backward: bool = False,
     ) -> harness.Case:
-        """Peers that are not callable are left out. At the least, the work moves the values `passes` times."""
+        """Peers that are not callable are left out. The work must move the values `passes` times."""
         bind = harness.with_backward if backward else functools.partial
         return harness.Case(
             work + ", with backward" * backward,

@@ -26,7 +26,8 @@ def _case(batch: Batch, backward: bool) -> Case:
     peers = {
         "FBGEMM": ops and (lambda x: ops.jagged_softmax(x, batch.offsets, batch.longest)[0]),
         "scatter": scatter,
-        "torch.nested": batch.can_pad and (lambda x: batch.nested(x).softmax(1).values()),
+        # Its gradient disagrees with every other contender's.
+        "torch.nested": batch.can_pad and not backward and (lambda x: batch.nested(x).softmax(1).values()),
         "padded": batch.can_pad
         and not backward
         and (lambda x: batch.unpad(batch.pad(x, -math.inf).softmax(1))),

@@ -41,7 +41,7 @@ def check_outer(x, y, lengths):
     assert_matches(lambda x, y: segment_outer(x, y, offsets), oracle, x, y)
 
 
-@pytest.mark.parametrize(("heads", "inner", "columns"), [(2, 16, 37), (1, 70, 8), (1, 1, 1)])
+@pytest.mark.parametrize(("heads", "inner", "columns"), [(2, 16, 37), (1, 150, 8), (1, 1, 1)])
 def test_matmul(device, heads, inner, columns):
     x = sample(sum(LENGTHS), heads, inner, device=device)
     check_matmul(x, LENGTHS, sample(len(LENGTHS), heads, inner, columns, device=device))
@@ -54,6 +54,7 @@ def test_outer(device):
 
 def test_one_segment_far_longer_than_the_rest(device, tiles):
     tiles("triton.matmul", PIECE=40)
+    tiles("numba.pieces", PIECE=8)
     lengths = [1, 200, 0, 2, 100]
     check_outer(*(sample(303, 2, width, device=device) for width in (8, 3)), lengths)
 

@@ -14,8 +14,6 @@ from njt_kernels import metadata
 # Short, empty and, under shrunk tiles, long segments, each next to the others.
 MIXED = [3, 0, 37, 1, 0, 0, 8, 16, 9, 70, 2, 0]
 EDGE_LENGTHS = {"no_sequences": [], "all_empty": [0, 0], "one_row": [1], "one_long": [0, 50]}
-# Offsets of 64 rows that a kernel must survive, since on a GPU it runs before their check fails.
-BAD_OFFSETS = [[0, 60, 2, 64], [0, 5, 9, 1 << 40], [-(1 << 40), 3, 20, 64], [64, 40, 20, 0], [9, 9, 9, 9]]
 # Sizes that Triton would specialise on: 1, multiples of 16 and others, with and without long segments.
 CHANGING_BATCHES = [[1], [16] * 16, [3, 5000], [4096, 0, 4096]]
 _TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 2e-5, torch.complex64: 2e-5}
@@ -29,7 +27,7 @@ def shrink_pieces(tiles: Callable[..., None]) -> None:
 
 
 def restore_pieces(monkeypatch: pytest.MonkeyPatch, tiles: Callable[..., None], device: torch.device) -> None:
-    """Tiles for a long input: the usual ones, but taller in the interpreter, whose time follows their count."""
+    """Tiles for a long input: the usual ones, but taller in the interpreter, which pays for each."""
     monkeypatch.undo()
     if device.type == "cpu":
         tiles("triton.pieces", TILE=4096, TILE_ROWS=4096, LOADS=128, PIECE_TILES=8, SERIAL_TILES=8)

@@ -34,9 +34,9 @@ def covers(values: Tensor) -> bool:
     return values.dtype in _DTYPES and values.numel() > 0
 
 
-def cut(offsets: Tensor, rows: int, row_size: int) -> Cuts | None:
+def cut(offsets: Tensor, rows: int, row_size: int, least: int = 1) -> Cuts | None:
     """None if no segment is long. The thread count plays no part, so results do not depend on it."""
-    piece = max(PIECE // row_size, rows // PIECES, 1)
+    piece = max(PIECE // row_size, rows // PIECES, least, 1)
     if rows < 2 * piece or (metadata.known_longest(offsets) or 0) < 2 * piece:
         return None
     return metadata.cached(offsets, ("cuts", piece), lambda: _cut(offsets.numpy(), piece))

@@ -9,10 +9,15 @@ from numpy import ndarray
 from torch import Tensor
 
 from njt_kernels import elements
-from njt_kernels.numba import pieces, runtime
+from njt_kernels.numba import pieces, runtime, simd
 from njt_kernels.numba.pieces import NARROW, number, rows_in, rows_of, segments_from
 from njt_kernels.numba.runtime import loop
+from njt_kernels.numba.simd import LANES
 from njt_kernels.reference.reduce import identity
+
+_STEP = 16
+# Rows this wide are summed faster in the order in which they lie.
+_WIDE = 512
 
 
 def segment_reduce(values: Tensor, offsets: Tensor, op: str) -> Tensor:
@@ -49,6 +54,8 @@ def fold_segments(values: ndarray, offsets: Tensor, op: str, start: float, out: 
 def fold(values: ndarray, offsets: ndarray, op: str, start: float, out: ndarray) -> None:
     """Write into `out` each segment's "sum", "prod", "amax" or "amin", beginning with `start`."""
     run = {"sum": _sums, "prod": _products, "amax": _maxima, "amin": _minima}[op]
+    if op == "sum" and out.dtype == np.float32 and 1 < values.shape[1] < _WIDE:
+        run = _vector_sums
     start = float(start) if out.dtype.kind == "f" else start
     run(len(values) + len(out), pieces.cost(values, offsets), values, offsets, start, out)
 
@@ -113,6 +120,41 @@ def _maxima(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any,
 @loop
 def _minima(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
     _fold(begin, end, values, offsets, start, out, _smaller)
+
+
+@numba.njit(inline="always")
+def _sum_vectors(segments: range, values: ndarray, offsets: ndarray, out: ndarray, lanes: int) -> None:
+    """Adds _STEP rows in registers, _STEP such sums in `out`, and only what comes of those in 64 bits."""
+    width = values.shape[1]
+    totals = np.zeros(width)
+    for segment in segments:
+        top, stop, steps = offsets[segment], offsets[segment + 1], 0
+        is_long = stop - top > _STEP * _STEP
+        while top < stop or steps == 0:
+            bottom = min(top + _STEP, stop)
+            for column in range(0, width, lanes):
+                total, place = simd.zeros(lanes), segment * width + column
+                for row in range(top, bottom):
+                    total = simd.add(total, simd.load_any(values, row * width + column, lanes))
+                if steps % _STEP:
+                    total = simd.add(total, simd.load_any(out, place, lanes))
+                simd.store(out, place, total, width - column)
+            top, steps = bottom, steps + 1
+            if is_long and (top == stop or steps % _STEP == 0):
+                for column in range(width):
+                    totals[column] += out[segment, column]
+        if is_long:
+            for column in range(width):
+                out[segment, column], totals[column] = totals[column], 0
+
+
+@loop
+def _vector_sums(begin: int, end: int, values: ndarray, offsets: ndarray, start: float, out: ndarray) -> None:
+    segments = range(segments_from(offsets, begin), segments_from(offsets, end))
+    if values.shape[1] <= 8:
+        _sum_vectors(segments, values, offsets, out, 8)
+    else:
+        _sum_vectors(segments, values, offsets, out, LANES)
 
 
 @numba.njit(inline="always")

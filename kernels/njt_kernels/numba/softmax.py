@@ -15,6 +15,8 @@ from njt_kernels.numba.pieces import number, rows_of
 from njt_kernels.numba.reduce import fold_segments, spread
 from njt_kernels.numba.runtime import loop
 
+_LOG2_E = math.log2(math.e)
+
 
 def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Tensor:
     if not pieces.covers(values):
@@ -23,14 +25,18 @@ def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Tensor:
     source, target = rows_of(values), rows_of(out)
     totals = np.empty((offsets.shape[0] - 1, target.shape[1]), target.dtype)
     fold_segments(source, offsets, "amax", -math.inf, totals)
-    _run(_shift, offsets, totals, source, target)
-    weights = torch.exp(out, out=runtime.empty(out.shape, out.dtype) if log else out)
-    fold_segments(rows_of(weights), offsets, "sum", 0, totals)
     if log:
+        _run(_shift, offsets, totals, source, target)
+        fold_segments(rows_of(out.exp()), offsets, "sum", 0, totals)
         torch.from_numpy(totals).log_()
+        _run(_shift_in_place, offsets, totals, target)
     else:
+        # On some CPUs torch's exp2 is four times as fast as its exp.
+        _run(_shift_to_base_2, offsets, totals, source, target)
+        out.exp2_()
+        fold_segments(target, offsets, "sum", 0, totals)
         torch.from_numpy(totals).reciprocal_()
-    _run(_shift_in_place if log else _scale_in_place, offsets, totals, target)
+        _run(_scale_in_place, offsets, totals, target)
     return out.to(values.dtype)
 
 
@@ -57,6 +63,7 @@ def _run(body: Callable[..., None], offsets: Tensor, totals: ndarray, *arrays: n
 
 
 _difference = numba.njit(lambda total, x, old: number(x) - total)
+_exponent = numba.njit(lambda total, x, old: (number(x) - total) * _LOG2_E)
 _product = numba.njit(lambda total, x, old: x * total)
 _less_output = numba.njit(lambda total, output, weighted: weighted - number(output) * total)
 _less_probability = numba.njit(lambda total, grad, probability: number(grad) - probability * total)
@@ -65,6 +72,13 @@ _less_probability = numba.njit(lambda total, grad, probability: number(grad) - p
 @loop
 def _shift(begin: int, end: int, offsets: ndarray, totals: ndarray, values: ndarray, out: ndarray) -> None:
     spread(begin, end, offsets, totals, values, out, _difference)
+
+
+@loop
+def _shift_to_base_2(
+    begin: int, end: int, offsets: ndarray, totals: ndarray, values: ndarray, out: ndarray
+) -> None:
+    spread(begin, end, offsets, totals, values, out, _exponent)
 
 
 @loop

@@ -4,6 +4,7 @@ It only decides whether an operand's rows start on 16-byte boundaries, which mak
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -40,9 +41,9 @@ def segment_matmul(x: Tensor, offsets: Tensor, matrices: Tensor) -> Tensor:
     out = x.new_empty((rows, heads, columns))
     side, depth, precision, options = _tiling(x, columns)
     programs = (batch + rows // side) * heads * -(-columns // side)
-    operands = x, *x.stride()[:2], y, *y.stride()[:3], out, offsets, batch, rows, heads, inner, columns
+    operands = *x.stride()[:2], y, *y.stride()[:3], out, offsets, batch, rows, heads, inner, columns
     vectors = _vector(x), _vector(y), _vector(out)
-    launch(_matmul, programs, *operands, side, depth, precision, *vectors, transposed, **options)
+    launch(_matmul, programs, x, *operands, side, depth, precision, *vectors, transposed, **options)
     return out
 
 
@@ -61,13 +62,13 @@ def segment_outer(x: Tensor, y: Tensor, offsets: Tensor) -> Tensor:
         piece = rows + 1
     slots = rows // piece
     partials, counts = new_partials(x, slots, heads * inner * columns)
-    operands = x, *x.stride()[:2], y, *y.stride()[:2], partials, counts, out
+    operands = *x.stride()[:2], y, *y.stride()[:2], partials, counts, out
     sizes = offsets, batch, rows, piece, slots, heads, inner, columns
     tiling = side, depth, precision, _vector(x), _vector(y), _vector(out)
     if slots:
-        launch(_outer, slots * tiles, *operands, 0, *sizes, *tiling, **options)
+        launch(_outer, slots * tiles, x, *operands, 0, *sizes, *tiling, **options)
         fold_slots(partials, counts, "sum")
-    launch(_outer, batch * tiles, *operands, slots, *sizes, *tiling, **options)
+    launch(_outer, batch * tiles, x, *operands, slots, *sizes, *tiling, **options)
     return out
 
 
@@ -81,7 +82,7 @@ def _vector(tensor: Tensor) -> int:
     return 1 if math.gcd(tensor.shape[-1], *tensor.stride()[:-1]) % vector else vector
 
 
-def _tiling(x: Tensor, columns: int) -> tuple[int, int, str, dict[str, int]]:
+def _tiling(x: Tensor, columns: int) -> tuple[int, int, str, dict[str, Any]]:
     large = x.itemsize == 2 and min(x.shape[2], columns) >= LARGE
     tf32 = x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     options = {"num_warps": 8 if large else 4, "num_stages": STAGES}

@@ -28,7 +28,7 @@ SERIAL_TILES = 32
 PIECE_TILES = 4
 PROGRAMS = 4096
 
-# The arguments that follow the batch.
+# Arguments that change with the batch.
 SIZES = ("batch", "rows", "piece", "slots", "width", "stride", "weight_stride")
 
 
@@ -152,7 +152,7 @@ def assign(
     slots: tl.tensor,
     SEGMENTS: tl.constexpr,
 ) -> Work:
-    """The work of a group of programs. The groups that take `slots` slots precede those that take segments."""
+    """The work of a group of programs. Groups that take slots precede those that take segments."""
     slot_groups = tl.cdiv(slots, SEGMENTS)
     of_slots = group < slot_groups
     slot = group.to(tl.int64) * SEGMENTS + tl.arange(0, SEGMENTS)
