@@ -22,3 +22,7 @@ def require(condition: bool | torch.SymBool, message: str) -> None:
 # The kernels behind `scaled_dot_product_attention` on the CPU, which also give and take the logsumexp.
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+# FlashAttention on packed rows. The public `varlen_attn` has no backward pass that takes a given logsumexp.
+flash_attention = torch.ops.aten._flash_attention_forward.default
+flash_attention_backward = torch.ops.aten._flash_attention_backward.default
