@@ -12,7 +12,7 @@ from njt_kernels.numba import attention_loops as loops
 from njt_kernels.numba.runtime import empty
 from njt_kernels.reference.attention import is_precise
 
-KEYS_IN_TILE = 96
+KEYS_IN_TILE = 128
 # What starting a task and moving a row cost, counted in scores.
 _TASK_COST = 200
 _ROW_COST = 16

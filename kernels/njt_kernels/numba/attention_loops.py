@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from njt_kernels.attention_terms import MIX, BiasSteps
-from njt_kernels.numba.matrices import (
+from njt_kernels.numba.attention_matrices import (
     SLACK,
     Matrix,
     fill,
@@ -20,8 +20,7 @@ from njt_kernels.numba.matrices import (
     whole_vectors,
     write_row,
 )
-from njt_kernels.numba.runtime import loop
-from njt_kernels.numba.vectors import (
+from njt_kernels.numba.attention_vectors import (
     LANES,
     byte,
     exp,
@@ -34,6 +33,7 @@ from njt_kernels.numba.vectors import (
     store,
     words,
 )
+from njt_kernels.numba.runtime import loop
 
 QUERIES = 64
 NO_BIAS, BOOLEAN_BIAS, FLOAT_BIAS = range(3)

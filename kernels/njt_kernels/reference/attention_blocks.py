@@ -10,9 +10,9 @@ from torch import Tensor
 from njt_kernels import metadata
 from njt_kernels.attention_terms import Terms
 
-# Costs are counted in scores of one head. A block's dozen calls take as long as CALL_COST of them, and
-# copying a row in and out as long as ROW_COST.
-CALL_COST = 40_000
+# Costs are counted in scores of one head. Padding worth CALL_COST of them saves a block of its own, and
+# copying a row in and out takes as long as ROW_COST.
+CALL_COST = 4000
 ROW_COST = 24
 MAX_SCORES = 2**21
 

@@ -8,20 +8,23 @@ from torch import Tensor
 from njt_kernels.attention_terms import Terms, bias_steps, new_outputs, unit_stride
 from njt_kernels.triton import attention_configs as configs
 from njt_kernels.triton import attention_kernels as kernels
+from njt_kernels.triton import attention_routes as routes
 from njt_kernels.triton.attention_spans import key_spans, query_spans
 from njt_kernels.triton.launch import launch
 
 _MAX_ROWS = 2**31 - 1024
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     if not _covers(q, v):
         return NotImplemented
     terms = Terms(*rest)
     q, k, v = _addressable(q), _addressable(k), _addressable(v)
-    out, logsumexp = new_outputs(q, v)
     if not q.shape[0] or not k.shape[0]:
-        return out.zero_(), logsumexp.zero_()
+        return tuple(result.zero_() for result in new_outputs(q, v))
+    if routes.suits_flash(terms, q, k, v):
+        return routes.flash(q, k, v, terms)
+    out, logsumexp = new_outputs(q, v)
     _launch(kernels.forward, q, k, v, terms, (out, logsumexp))
     return out, logsumexp
 
@@ -30,23 +33,41 @@ def attention_backward(
     grad: Tensor, out: Tensor, logsumexp: Tensor, bias_grad: bool, q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
     terms = Terms(*rest)
-    learned = terms.bias if bias_grad else None
-    # Atomic adds gather the gradient of a bias, in no fixed order.
-    if not _covers(q, v) or (bias_grad and torch.are_deterministic_algorithms_enabled()):
+    # Atomic adds, in no fixed order, gather the gradient of a bias, and flash's of the queries.
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    if not _covers(q, v) or (bias_grad and deterministic):
         return NotImplemented
     grad, out, q, k, v = map(_addressable, (grad, out, q, k, v))
-    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    logsumexp = logsumexp.contiguous()
+    learned = terms.bias if bias_grad else None
     d_bias = None if learned is None else learned.new_zeros(learned.shape, dtype=torch.float32)
     if not q.shape[0] or not k.shape[0]:
-        dq, dk, dv = dq.zero_(), dk.zero_(), dv.zero_()
+        grads = tuple(x.new_zeros(x.shape) for x in (q, k, v))
+    elif not deterministic and routes.suits_flash(terms, q, k, v, grad, out):
+        grads = routes.flash_backward(grad, out, logsumexp, q, k, v, terms)
     else:
-        deltas = logsumexp.new_empty(logsumexp.shape)
-        mends = deltas if terms.bias is None else torch.empty_like(deltas)
-        shared = _operand(grad), logsumexp.contiguous(), deltas, mends
-        buffers = *shared, _operand(out), dq, _bias(d_bias, terms.bias_layout, False)
-        _launch(kernels.backward_queries, q, k, v, terms, buffers, bias_grad)
-        _launch(kernels.backward_keys, q, k, v, terms, (*shared, dk, dv))
-    return dq, dk, dv, q.new_empty(0) if learned is None or d_bias is None else d_bias.to(learned.dtype)
+        grads = _backward(grad, out, logsumexp, d_bias, q, k, v, terms)
+    return *grads, q.new_empty(0) if learned is None or d_bias is None else d_bias.to(learned.dtype)
+
+
+def _backward(
+    grad: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    d_bias: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    terms: Terms,
+) -> tuple[Tensor, ...]:
+    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    deltas = torch.empty_like(logsumexp)
+    mends = deltas if terms.bias is None else torch.empty_like(deltas)
+    shared = _operand(grad), logsumexp, deltas, mends
+    buffers = *shared, _operand(out), dq, _bias(d_bias, terms.bias_layout, False)
+    _launch(kernels.backward_queries, q, k, v, terms, buffers, d_bias is not None)
+    _launch(kernels.backward_keys, q, k, v, terms, (*shared, dk, dv))
+    return dq, dk, dv
 
 
 def _covers(q: Tensor, v: Tensor) -> bool:
@@ -73,9 +94,9 @@ def _launch(
         bias_per_key=bias is not None and terms.bias_layout == "key" and bias_steps(bias, "key").query == 0,
         bias_grad=bias_grad,
         dropout=terms.dropout > 0,
-        precision=configs.precision(q.dtype),
+        precision=configs.precision(q.dtype, q.device),
     )
-    tiling = configs.tiling(run.__name__, max(width, v_width), q.element_size(), False, True, q.device)
+    tiling = configs.tiling(run.__name__, max(width, v_width), q.itemsize, q.device)
     # In decoding, a full tile of queries would leave one program to walk the keys of many sequences.
     step = min(max(tiling.own * 4 * rows // other_rows, rows // batch, 1), tiling.own)
     spans = (key_spans if owns_keys else query_spans)(terms, q_rows, k_rows)

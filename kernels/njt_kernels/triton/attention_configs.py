@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 import triton.language as tl
+from triton.language.target_info import current_target
 
 MAX_WIDTH = 256
 
@@ -16,6 +17,29 @@ class Tiling(NamedTuple):
     stages: int
 
 
+_PASSES = ("forward", "backward_queries", "backward_keys")
+# A tiling for each pass, by the size of an element and the padded width.
+_HOPPER = {
+    (2, 32): ((64, 64, 4, 2), (64, 64, 4, 2), (64, 32, 4, 2)),
+    (2, 64): ((64, 64, 4, 2), (64, 32, 4, 3), (64, 32, 4, 2)),
+    (2, 128): ((64, 32, 4, 3), (64, 32, 4, 2), (64, 16, 4, 2)),
+    (2, 256): ((64, 32, 4, 2), (32, 32, 8, 2), (32, 16, 8, 2)),
+    (4, 32): ((64, 32, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)),
+    (4, 64): ((64, 32, 4, 2), (64, 16, 4, 2), (64, 16, 4, 2)),
+    (4, 128): ((32, 16, 4, 2), (32, 16, 4, 2), (16, 16, 4, 1)),
+    (4, 256): ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
+}
+# Chosen by the compiler's report alone: they fit the 64 KiB of shared memory on AMD, and 99 KiB on NVIDIA.
+_PORTABLE = {
+    (2, 32): ((64, 32, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)),
+    (2, 64): ((64, 32, 4, 2), (64, 32, 4, 2), (64, 16, 4, 2)),
+    (2, 128): ((64, 32, 4, 2), (64, 16, 4, 2), (32, 16, 4, 2)),
+    (2, 256): ((32, 16, 4, 2), (16, 16, 4, 2), (16, 16, 4, 1)),
+    (4, 32): ((64, 32, 4, 2), (64, 16, 4, 2), (32, 16, 4, 2)),
+    (4, 64): ((32, 16, 4, 2), (32, 16, 4, 2), (16, 16, 4, 1)),
+    (4, 128): ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
+    (4, 256): ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+}
 # Set to use one tiling for every launch.
 FORCED: Tiling | None = None
 # Small, so that the rare second attempt claims no more registers than the first.
@@ -57,11 +81,25 @@ def constants(variant: Variant, tiling: Tiling) -> tuple[Config, Config]:
     return Config(variant, tiling), Config(variant._replace(bias_grad=False), _RETRY)
 
 
-def tiling(kernel: str, width: int, itemsize: int, long: bool, plain: bool, device: torch.device) -> Tiling:
-    return Tiling(*FORCED) if FORCED else Tiling(64, 32, 4, 2)
+def tiling(run: str, width: int, itemsize: int, device: torch.device) -> Tiling:
+    """One tiling for all lengths, so that no batch causes a new compilation."""
+    table = _HOPPER if _architecture(device) == 90 else _PORTABLE
+    return Tiling(*(FORCED or table[itemsize, max(32, 1 << (width - 1).bit_length())][_PASSES.index(run)]))
 
 
-def precision(dtype: torch.dtype) -> str:
-    if dtype != torch.float32:
+def precision(dtype: torch.dtype, device: torch.device) -> str:
+    """Unless TF32 is allowed, float32 takes three TF32 products, as in torch's own attention."""
+    if dtype != torch.float32 or not isinstance(_architecture(device), int):
         return "ieee"
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
+def _architecture(device: torch.device) -> int | str | None:
+    """A number for NVIDIA and a name for AMD. Tensors off the GPU are interpreted, or compiled ahead."""
+    return _gpu_architecture(device) if device.type == "cuda" else getattr(current_target(), "arch", None)
+
+
+@functools.cache
+def _gpu_architecture(device: torch.device) -> int | str:
+    with torch.cuda.device(device):
+        return current_target().arch

@@ -1,11 +1,11 @@
-"""Small matrices, each `(address, row stride)`, in the terms of `vectors`.
+"""Small matrices, each `(address, row stride)`, in the terms of `attention_vectors`.
 
 Those that are written live in a scratch buffer, with whole vectors in each row and `SLACK` rows to spare.
 """
 
 import numba
 
-from njt_kernels.numba.vectors import (
+from njt_kernels.numba.attention_vectors import (
     LANES,
     load,
     load_some,
