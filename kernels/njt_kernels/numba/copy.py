@@ -6,7 +6,8 @@ from torch import Tensor
 
 from njt_kernels import elements, entries, metadata
 from njt_kernels.numba import memory, runtime
-from njt_kernels.numba.memory import clear, copy_rows, load, pointer, segment_of
+from njt_kernels.numba.memory import clear, copy_rows, pointer, segment_of
+from njt_kernels.numba.vectors import KINDS, apply
 
 # Segments of fewer bytes take about as long to skip as to add.
 SHORT_SEGMENT = 1024
@@ -18,6 +19,7 @@ def _copy(
     end: int,
     out: int,
     values: int,
+    values_end: int,
     size: int,
     stride: int,
     starts: np.ndarray,
@@ -26,7 +28,7 @@ def _copy(
     for segment in range(segment_of(offsets, begin), segment_of(offsets, end - 1) + 1):
         first, last = max(offsets[segment], begin), min(offsets[segment + 1], end)
         source = values + (starts[segment] + first - offsets[segment]) * stride
-        copy_rows(out + first * size, source, last - first, size, stride)
+        copy_rows(out + first * size, source, last - first, size, stride, (out + end * size, values_end))
 
 
 @runtime.loop
@@ -51,10 +53,9 @@ def _scatter(
         start, length = starts[segment], offsets[segment + 1] - offsets[segment]
         first, last = max(start, low), min(start + length, high)
         if first < last:
-            target = pointer(out + first * out_size, out_kind)
-            source = pointer(values + (offsets[segment] + first - start) * size, kind)
-            for at in range((last - first) * width):
-                target[at] += load(source, at)
+            target, source = out + first * out_size, values + (offsets[segment] + first - start) * size
+            count = (last - first) * width
+            apply(target, out_kind, target, source, kind, False, count, count)
 
 
 @runtime.loop
@@ -85,7 +86,9 @@ def segment_copy(values: Tensor, starts: Tensor, offsets: Tensor, rows: int) -> 
     ranges = _checked_ranges("segment_copy", starts, offsets, values.shape[0])
     values, size, stride = memory.whole_rows(values)
     out = runtime.empty((rows, *values.shape[1:]), values.dtype)
-    _copy(rows, 2 * out.nbytes, out.data_ptr(), values.data_ptr(), size, stride, *ranges)
+    _copy(
+        rows, 2 * out.nbytes, out.data_ptr(), values.data_ptr(), memory.end_of(values), size, stride, *ranges
+    )
     return out
 
 
@@ -95,13 +98,13 @@ def segment_scatter(values: Tensor, starts: Tensor, offsets: Tensor, rows: int) 
 
 def add_segments(values: Tensor, starts: np.ndarray, offsets: np.ndarray, rows: int) -> Tensor:
     """`segment_scatter` that cuts ranges off at `rows`."""
-    if values.dtype not in memory.KINDS:
+    if values.dtype not in KINDS:
         return NotImplemented
     values, row_shape = values.contiguous(), values.shape[1:]
     out = runtime.empty((rows, *row_shape), elements.accumulator(values.dtype))
     pieces = 1 if values.nbytes < SHORT_SEGMENT * len(starts) else runtime.PIECES_PER_THREAD
     parts = torch.get_num_threads() * pieces
-    tensors = out.data_ptr(), memory.KINDS[out.dtype], values.data_ptr(), memory.KINDS[values.dtype]
+    tensors = out.data_ptr(), KINDS[out.dtype], values.data_ptr(), KINDS[values.dtype]
     _scatter(parts, out.nbytes + 2 * values.nbytes, parts, rows, row_shape.numel(), *tensors, starts, offsets)
     return out.to(values.dtype)
 

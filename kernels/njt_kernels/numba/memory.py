@@ -10,19 +10,13 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic, overload, register_jitable
+from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
 from njt_kernels import elements
 
-# Empty arrays that carry an element type into a loop. bfloat16 travels as uint16.
-KINDS = {
-    torch.float32: np.empty(0, np.float32),
-    torch.float64: np.empty(0, np.float64),
-    torch.int32: np.empty(0, np.int32),
-    torch.int64: np.empty(0, np.int64),
-    torch.bfloat16: np.empty(0, np.uint16),
-}
+# Short runs go by whole blocks, past their end: the branches of an exact copy cost more than the excess.
+BLOCK = 128
 _BYTES = ir.IntType(8).as_pointer()
 
 
@@ -38,6 +32,14 @@ def whole_rows(values: Tensor) -> tuple[Tensor, int, int]:
     """`values`, copied unless each row is contiguous; the bytes in a row; and the bytes from row to row."""
     values = values if has_whole_rows(values, 1) else values.contiguous()
     return values, values.shape[1:].numel() * values.itemsize, values.stride(0) * values.itemsize
+
+
+def end_of(tensor: Tensor) -> int:
+    """An address after the tensor's elements, up to which its storage may be read."""
+    if tensor.is_contiguous():
+        return tensor.data_ptr() + tensor.nbytes
+    storage = tensor.untyped_storage()
+    return storage.data_ptr() + storage.nbytes()
 
 
 @intrinsic
@@ -66,14 +68,31 @@ def clear(typing: Any, target: Any, size: Any) -> Any:
     return numba.void(numba.int64, numba.int64), emit
 
 
-@register_jitable
-def copy_rows(target: int, source: int, rows: int, size: int, stride: int) -> None:
-    """Pack `rows` rows of `size` bytes that lie `stride` bytes apart."""
-    if stride == size:
-        _memcpy(target, source, rows * size)
-    else:
-        for row in range(rows):
-            _memcpy(target + row * size, source + row * stride, size)
+@intrinsic
+def _copy_block(typing: Any, target: Any, source: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.VectorType(ir.IntType(8), BLOCK).as_pointer()
+        builder.store(
+            builder.load(builder.inttoptr(args[1], kind), align=1), builder.inttoptr(args[0], kind), align=1
+        )
+
+    return numba.void(numba.int64, numba.int64), emit
+
+
+@register_jitable(forceinline=True)
+def copy_rows(target: int, source: int, rows: int, size: int, stride: int, ends: tuple[int, int]) -> None:
+    """Pack `rows` rows of `size` bytes that lie `stride` bytes apart.
+
+    It may spoil the target up to `ends[0]`, and read the source up to `ends[1]`.
+    """
+    runs, run = (1, rows * size) if stride == size else (rows, size)
+    for row in range(runs):
+        to, at = target + row * size, source + row * stride
+        if run + BLOCK <= min(ends[0] - to, ends[1] - at, 5 * BLOCK):
+            for done in range(0, run, BLOCK):
+                _copy_block(to + done, at + done)
+        else:
+            _memcpy(to, at, run)
 
 
 def filler(value: elements.Scalar, dtype: torch.dtype) -> np.ndarray:
@@ -99,30 +118,3 @@ def segment_of(offsets: np.ndarray, row: int) -> int:
         middle = (low + high) // 2
         low, high = (middle, high) if offsets[middle] <= row else (low, middle)
     return low
-
-
-def load(source: Any, at: int) -> Any:
-    """`source[at]`, with bfloat16 widened to float32."""
-
-
-def store(target: Any, at: int, value: Any) -> None:
-    """`target[at] = value`, rounding to the nearest even bfloat16 where the target holds those."""
-
-
-@overload(load)
-def _load(source, at):  # type: ignore[no-untyped-def]
-    if source.dtype == numba.uint16:
-        return lambda source, at: np.uint32(source[at] << 16).view(np.float32)
-    return lambda source, at: source[at]
-
-
-@overload(store)
-def _store(target, at, value):  # type: ignore[no-untyped-def]
-    def plain(target, at, value):  # type: ignore[no-untyped-def]
-        target[at] = value
-
-    def rounded(target, at, value):  # type: ignore[no-untyped-def]
-        bits = np.float32(value).view(np.uint32)
-        target[at] = np.uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if value == value else 0x7FC0
-
-    return rounded if target.dtype == numba.uint16 else plain

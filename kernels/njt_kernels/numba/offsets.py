@@ -14,7 +14,7 @@ _CPU = torch.device("cpu")
 
 @runtime.jit
 def _scan(out: np.ndarray, lengths: np.ndarray, longest: int) -> bool:
-    out[0] = end = faults = 0
+    out[0] = end = faults = np.int64(0)
     for at in range(len(lengths)):
         length = np.int64(lengths[at])
         # Unsigned, since the compiler may assume that a signed sum does not overflow.

@@ -1,5 +1,7 @@
 """Padding and unpadding, a run of rows at a time."""
 
+from typing import Any
+
 import numpy as np
 from numba.extending import register_jitable
 from torch import Tensor
@@ -7,7 +9,8 @@ from torch import Tensor
 from njt_kernels import metadata
 from njt_kernels.elements import Scalar
 from njt_kernels.numba import copy, memory, runtime
-from njt_kernels.numba.memory import copy_rows, fill, load, pointer, segment_of, store
+from njt_kernels.numba.memory import copy_rows, fill, segment_of
+from njt_kernels.numba.vectors import KINDS, apply
 
 
 @runtime.loop
@@ -16,6 +19,7 @@ def _pad(
     end: int,
     out: int,
     values: int,
+    values_end: int,
     size: int,
     stride: int,
     offsets: np.ndarray,
@@ -24,7 +28,7 @@ def _pad(
     left: bool,
 ) -> None:
     """Covers the slots of the flattened `(B, length)`. Each gap between sequences is filled at once."""
-    done = begin
+    done, ends = begin, (out + end * size, values_end)
     for sequence in range(begin // length, (end - 1) // length + 1):
         kept = min(offsets[sequence + 1] - offsets[sequence], length)
         slot = sequence * length + (length - kept if left else 0)
@@ -32,7 +36,7 @@ def _pad(
         if first < last:
             fill(out + done * size, (first - done) * size, value)
             source = values + (offsets[sequence] + first - slot) * stride
-            copy_rows(out + first * size, source, last - first, size, stride)
+            copy_rows(out + first * size, source, last - first, size, stride, ends)
             done = last
     fill(out + done * size, (end - done) * size, value)
 
@@ -43,6 +47,7 @@ def _unpad(
     end: int,
     out: int,
     dense: int,
+    dense_end: int,
     size: int,
     batch_stride: int,
     stride: int,
@@ -55,9 +60,8 @@ def _unpad(
         start, stop = offsets[sequence], offsets[sequence + 1]
         first, middle, last = _cut(start, stop, length, begin, end)
         slot = first - start + (max(length - (stop - start), 0) if left else 0)
-        copy_rows(
-            out + first * size, dense + sequence * batch_stride + slot * stride, middle - first, size, stride
-        )
+        source = dense + sequence * batch_stride + slot * stride
+        copy_rows(out + first * size, source, middle - first, size, stride, (out + end * size, dense_end))
         if middle < last:
             fill(out + middle * size, (last - middle) * size, value)
 
@@ -69,6 +73,7 @@ def _combine(
     out: int,
     values: int,
     dense: int,
+    dense_end: int,
     size: int,
     batch_stride: int,
     stride: int,
@@ -81,17 +86,15 @@ def _combine(
     for sequence in range(segment_of(offsets, begin), segment_of(offsets, end - 1) + 1):
         start = offsets[sequence]
         first, middle, last = _cut(start, offsets[sequence + 1], length, begin, end)
-        other = dense + sequence * batch_stride + (first - start) * stride
         runs, run = (1, (middle - first) * width) if stride == size else (middle - first, width)
         for row in range(first, first + runs):
-            target, own = pointer(out + row * size, kind), pointer(values + row * size, kind)
-            found = pointer(other + (row - first) * stride, kind)
-            for at in range(run):
-                a, b = load(own, at), load(found, at)
-                store(target, at, a * b if product else a + b)
-        target, own = pointer(out + middle * size, kind), pointer(values + middle * size, kind)
-        for at in range((last - middle) * width):
-            store(target, at, load(own, at) * 0 if product else load(own, at) + 0)
+            other = dense + sequence * batch_stride + (row - start) * stride
+            room = min((end - row) * width, (dense_end - other) // kind.itemsize)
+            apply(out + row * size, kind, values + row * size, other, kind, product, run, room)
+        # Rows that have no slot meet the zeros that `kind` holds.
+        for at in range(middle * size, last * size, kind.nbytes):
+            count = min(kind.nbytes, last * size - at) // kind.itemsize
+            apply(out + at, kind, values + at, kind.ctypes.data, kind, product, count, count)
 
 
 @register_jitable
@@ -107,7 +110,15 @@ def pad(values: Tensor, offsets: Tensor, max_length: int, value: Scalar, left: b
     values, size, stride = memory.whole_rows(values)
     host = metadata.host_offsets(offsets)
     out = runtime.empty((len(host) - 1, max_length, *values.shape[1:]), values.dtype)
-    arguments = size, stride, host, max_length, memory.filler(value, values.dtype), left
+    arguments = (
+        memory.end_of(values),
+        size,
+        stride,
+        host,
+        max_length,
+        memory.filler(value, values.dtype),
+        left,
+    )
     _pad(
         (len(host) - 1) * max_length,
         out.nbytes + values.nbytes,
@@ -129,10 +140,10 @@ def unpad(dense: Tensor, offsets: Tensor, rows: int, fill: Scalar, left: bool) -
 
 
 def combine(values: Tensor, offsets: Tensor, dense: Tensor, op: str) -> Tensor:
-    if values.dtype not in memory.KINDS or not memory.has_whole_rows(dense, 2):
+    if values.dtype not in KINDS or not memory.has_whole_rows(dense, 2):
         return NotImplemented
     values, out = values.contiguous(), runtime.empty(values.shape, values.dtype)
-    arguments = *_padded(dense, offsets), memory.KINDS[values.dtype], op == "mul"
+    arguments = *_padded(dense, offsets), KINDS[values.dtype], op == "mul"
     _combine(values.shape[0], 3 * out.nbytes, out.data_ptr(), values.data_ptr(), *arguments)
     return out
 
@@ -142,15 +153,8 @@ def position_sum(values: Tensor, offsets: Tensor, length: int) -> Tensor:
     return copy.add_segments(values, np.zeros(len(host) - 1, np.int64), host, length)
 
 
-def _padded(dense: Tensor, offsets: Tensor) -> tuple[int, int, int, int, np.ndarray, int]:
+def _padded(dense: Tensor, offsets: Tensor) -> tuple[Any, ...]:
     shape, strides, itemsize = dense.shape, dense.stride(), dense.itemsize
     batch_stride = strides[0] * itemsize if shape[0] > 1 else 0
-    size = shape[2:].numel() * itemsize
-    return (
-        dense.data_ptr(),
-        size,
-        batch_stride,
-        strides[1] * itemsize,
-        metadata.host_offsets(offsets),
-        shape[1],
-    )
+    layout = shape[2:].numel() * itemsize, batch_stride, strides[1] * itemsize
+    return dense.data_ptr(), memory.end_of(dense), *layout, metadata.host_offsets(offsets), shape[1]

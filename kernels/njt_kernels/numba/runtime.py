@@ -14,9 +14,11 @@ between ops. So the compiled loop is handed to the OpenMP runtime that torch has
 import concurrent.futures
 import ctypes
 import functools
+import inspect
 import itertools
 import mmap
 import os
+import sys
 import types
 import zlib
 from collections.abc import Callable, Sequence
@@ -39,13 +41,14 @@ _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _BYTES, _INT32, _INT64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
 _WORKER = ir.FunctionType(ir.VoidType(), [_BYTES])
 _GOMP_PARALLEL = ir.FunctionType(ir.VoidType(), [_WORKER.as_pointer(), _BYTES, _INT32, _INT32])
-# Numba's cache watches only the file of the loop, whose machine code includes this file's.
-_REVISION = zlib.crc32(Path(__file__).read_bytes())
 _forked = False
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     """`numba.njit` that releases the GIL, and caches its code on disk where it may write."""
+    # The cache watches only the function's own file, though its machine code includes what it calls.
+    sources = b"".join(map(_source, sorted(_modules_used(function.__globals__, set()))))
+    function.__qualname__ += f"_{zlib.crc32(sources):x}"
     try:
         return numba.njit(function, cache=True, **_OPTIONS, **options)
     except RuntimeError:
@@ -93,6 +96,21 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return tensor
 
 
+def _modules_used(scope: dict[str, Any], found: set[str]) -> set[str]:
+    """Add to `found` the modules of this package that `scope` imports from, directly or not."""
+    for value in scope.values():
+        name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+        if isinstance(name, str) and name.startswith(f"{__package__}.") and name not in found:
+            found.add(name)
+            _modules_used(vars(sys.modules[name]), found)
+    return found
+
+
+@functools.cache
+def _source(module: str) -> bytes:
+    return Path(inspect.getfile(sys.modules[module])).read_bytes()
+
+
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
@@ -133,7 +151,7 @@ def _driver(body: Callable[..., None], options: dict[str, Any]) -> Any:
     code = drive.__code__.replace(co_filename=source.co_filename, co_firstlineno=source.co_firstlineno)
     scope = {**body.__globals__, "spread": _spread(numba.njit(body, **_OPTIONS, **options))}
     entry = types.FunctionType(code, scope)
-    entry.__qualname__ = f"{body.__name__}_{_REVISION:x}"
+    entry.__qualname__ = body.__name__
     return jit(entry)
 
 

@@ -22,7 +22,7 @@ VECTOR_BYTES = 16
 # Positions within a row, or within a padded sequence, are 32-bit.
 LONGEST = 1 << 30
 # The options that keep `tl.device_assert`, and add no checks of their own.
-ASSERTING = {"debug": True, "sanitize_overflow": False}
+ASSERTING: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
 
 
 def launch_over(kernel: Any, chunks: int, *args: Any) -> None:
