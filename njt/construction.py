@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from njt import internals
+from njt.assertions import require
 from njt.boundary import wrap, wrap_shared
 from njt.layout import standard
-from njt.structure import Frame, Ragged, require
+from njt.structure import Frame, Ragged
 from njt.tensor import JaggedTensor
 from njt_kernels.checks import has_data
 from njt_kernels.library import LIBRARY

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from njt.structure import Ragged, require
+from njt.assertions import require
+from njt.structure import Ragged
 from njt.tensor import JaggedTensor, make
 
 

@@ -1,5 +1,6 @@
 """Every private torch API that the tensor uses. tests/test_internals.py pins what each one does."""
 
+import functools
 import types
 import weakref
 from collections.abc import Callable
@@ -150,6 +151,36 @@ def never_compiled(function: _Function) -> _Function:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+@functools.cache
+def teach_dynamo(subclass: type[Any]) -> None:
+    """Amend three things that Dynamo does with a subclass, for this one alone.
+
+    It takes `numel()` from a static shape, which counts the padding. It takes a property for a constant. It
+    binds an input's outer sizes before the inner ones, and cannot bind a product such as B*T.
+    """
+    from torch._dynamo import output_graph, source
+    from torch._dynamo.variables import tensor
+
+    variable: Any = tensor.TensorVariable
+    tracer: Any = output_graph.SubgraphTracer
+    valid_size, bind_sizes = variable.valid_size, tracer._lift_basic_symbols
+
+    def is_ours(self: Any) -> bool:
+        return type(self.proxy.node.meta.get("example_value")) is subclass
+
+    def max_length(self: Any, translator: Any) -> Any:
+        return self.call_method(translator, "_max_length", [], {}) if is_ours(self) else None
+
+    def bind_inner_sizes_first(self: Any, value: Any, origin: Any) -> None:
+        if type(value) is subclass:
+            bind_sizes(self, value._extent, origin and source.AttrSource(origin, "_extent"))
+        bind_sizes(self, value, origin)
+
+    variable.valid_size = lambda self: not is_ours(self) and valid_size(self)
+    variable.method_attr_max_length = max_length
+    tracer._lift_basic_symbols = bind_inner_sizes_first
 
 
 def supply_unused_gradient(output: Tensor, zeros: Callable[[], Tensor]) -> None:

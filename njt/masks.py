@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from njt import internals
+from njt.assertions import require
 from njt.sizes import holds, is_one
-from njt.structure import Frame, Ragged, require
+from njt.structure import Frame, Ragged
 from njt.tensor import JaggedTensor
 from njt_kernels import metadata
 from njt_kernels.checks import has_data

@@ -41,8 +41,8 @@ def joined_frame(a: Frame, b: Frame) -> Frame:
             if _can_be_cropped(other, kept):
                 return kept
         raise Unsupported("their batch or ragged dims are in different places")
-    raggeds = _raggeds(a)
-    for dim, ragged in _raggeds(b).items():
+    raggeds = raggeds_by_dim(a)
+    for dim, ragged in raggeds_by_dim(b).items():
         raggeds[dim] = raggeds[dim].joined(ragged) if dim in raggeds else ragged
     lead = a if a.columns else b if b.columns else min(a, b, key=lambda each: each.layout.ragged)
     rows = raggeds.pop(lead.layout.ragged)
@@ -56,8 +56,8 @@ def _can_be_cropped(frame: Frame, to: Frame) -> bool:
     """A view that makes several dims of size 1 may have picked the wrong one as the batch or ragged dim."""
     if not frame.is_degenerate():
         return False
-    there = _raggeds(to)
-    for dim, ragged in _raggeds(frame).items():
+    there = raggeds_by_dim(to)
+    for dim, ragged in raggeds_by_dim(frame).items():
         if dim in there:
             there[dim].joined(ragged)
         elif not ragged.is_full():
@@ -65,7 +65,7 @@ def _can_be_cropped(frame: Frame, to: Frame) -> bool:
     return True
 
 
-def _raggeds(frame: Frame) -> dict[int, Ragged]:
+def raggeds_by_dim(frame: Frame) -> dict[int, Ragged]:
     found = {frame.layout.ragged: frame.rows}
     if frame.layout.column is not None and frame.columns is not None:
         found[frame.layout.column] = frame.columns

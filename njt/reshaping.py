@@ -1,6 +1,8 @@
 """Works out where the batch and ragged axes go in a view of another shape."""
 
+import itertools
 import math
+import operator
 from collections import deque
 from collections.abc import Sequence
 
@@ -34,8 +36,43 @@ def viewed(old: Layout, sizes: Sequence[Size], shape: Sequence[Size]) -> tuple[L
     return layout(spelling), [0 if empty and size % _ZERO == 0 else size for size in stored]
 
 
-def _nonzero(size: Size) -> Size:
-    return _ZERO if surely(size == 0) else size
+def contiguous_strides(shape: Sequence[Size]) -> list[Size]:
+    strides: list[Size] = [1] * len(shape)
+    for i in reversed(range(len(shape) - 1)):
+        strides[i] = strides[i + 1] * _nonzero(shape[i + 1], 1)
+    return strides
+
+
+def _runs(shape: Sequence[Size], strides: Sequence[Size]) -> list[tuple[Size, Size]]:
+    """The size and stride of each run of dims that could be merged into one."""
+    runs: list[tuple[Size, Size]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if is_one(size):
+            continue
+        if runs and surely(runs[-1][1] == size * stride):
+            runs[-1] = (runs[-1][0] * size, stride)
+        else:
+            runs.append((size, stride))
+    return runs
+
+
+def is_contiguous(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
+    runs = _runs(shape, strides)
+    return not runs or (len(runs) == 1 and is_one(runs[0][1])) or any(surely(size == 0) for size in shape)
+
+
+def can_view(shape: Sequence[Size], strides: Sequence[Size], new_shape: Sequence[Size]) -> bool:
+    """Whether a dense tensor could take the new shape without a copy: no new dim may span two runs."""
+    runs = _runs(shape, strides)
+    if len(runs) < 2 or any(surely(size == 0) for size in shape):
+        return True
+    cuts = list(itertools.accumulate(_resolved(new_shape, math.prod(shape), False), operator.mul))
+    ends = itertools.accumulate((size for size, _ in runs), operator.mul)
+    return all(any(surely(end == cut) for cut in cuts) for end in ends)
+
+
+def _nonzero(size: Size, instead: int = _ZERO) -> Size:
+    return instead if surely(size == 0) else size
 
 
 def _resolved(shape: Sequence[Size], total: Size, empty: bool) -> list[Size]:

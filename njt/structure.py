@@ -199,16 +199,3 @@ def longest(offsets: Tensor) -> Size:
 def on_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Moves a small tensor that was planned on the host, without waiting for the device."""
     return tensor.to(device, non_blocking=device.type == "cuda")
-
-
-def require(valid: Tensor, error: type[Exception], message: str, sequences: Tensor | None = None) -> None:
-    """Raise unless all of `valid` holds: at once on the CPU, and with no stall on another device.
-
-    "{at}" in the message becomes the sequence at fault: from `sequences`, or else the index in dim 0.
-    """
-    if not (has_data(valid) and valid.is_cpu):
-        assert_on_device(valid.all(), message.replace("sequence {at}", "a sequence"))
-    elif not valid.all():
-        where = tuple(torch.atleast_1d(~valid).nonzero()[0])
-        at = where[0] if sequences is None else torch.atleast_1d(sequences.expand_as(valid))[where]
-        raise error(message.replace("{at}", str(int(at))))

@@ -126,12 +126,12 @@ class JaggedTensor(Tensor):
         """`(B,)` int64."""
         return self.offsets().diff()
 
-    @property
     @never_compiled
-    def max_length(self) -> int:
-        """T: the size of the ragged dim, which is at least the longest length."""
+    def _max_length(self) -> int:
         layout, rows, _ = self._frame
         return self.shape[layout.ragged] if layout.dims[layout.ragged] == "t" else rows.max_length
+
+    max_length = property(_max_length, doc="T: the size of the ragged dim, at least the longest length.")
 
     @never_compiled
     def with_values(self, values: Tensor) -> "JaggedTensor":
@@ -214,9 +214,11 @@ class JaggedTensor(Tensor):
 
 
 def make(values: Tensor, frame: Frame, stride: Any = None) -> JaggedTensor:
-    """A wrapper that autograd knows nothing about. It reports the strides that the padded tensor would have."""
+    """A wrapper that autograd knows nothing about. It reports the padded tensor's sizes and strides."""
     if values.requires_grad or internals.view_base(values) is not None:
         values = values.detach()
+    if type(values) is not Tensor and torch.compiler.is_compiling():
+        internals.teach_dynamo(JaggedTensor)
     size, twin_stride = frame.geometry(values)
     x = internals.make_wrapper(JaggedTensor, values, size, stride or twin_stride)
     x._values, x._frame, x._stride = values, frame, stride

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from njt.boundary import unwrap, wrap
 from njt.internals import Op
+from njt.reshaping import contiguous_strides
 from njt.routing import rule
-from njt.rules.views import contiguous_strides
 from njt.sizes import surely
 from njt.structure import Frame, Size
 from njt.tensor import JaggedTensor

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt.assertions import require
 from njt.boundary import unwrap
 from njt.coordinates import coordinates
 from njt.rules.reductions import identity, reduce, reduction
-from njt.structure import require
 from njt.tensor import JaggedTensor
 
 _NOWHERE = torch.iinfo(torch.int64).max

@@ -58,6 +58,7 @@ def differentiate(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @function_rule(Tensor.numel, torch.numel)
+@rule("sym_numel")
 def numel(function: Any, x: JaggedTensor) -> Any:
     """Real elements only."""
     layout, rows, columns = x._frame
@@ -97,6 +98,12 @@ def refuse_memory(function: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> 
         f"{function.__name__}() needs the memory of a dense tensor, which a JaggedTensor does not have. "
         "Call it on x.values() or on x.to_padded()."
     )
+
+
+@rule("sym_size sym_stride sym_storage_offset sym_is_contiguous")
+def geometry(op: Op, x: JaggedTensor, *args: Any) -> Any:
+    """Compiled graphs ask for these by op."""
+    return getattr(x, internals.op_names(op)[0].removeprefix("sym_"))(*args)
 
 
 @rule("is_same_size")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt.assertions import require
 from njt.boundary import like, rows_of, unwrap, wrap
 from njt.coordinates import coordinates, in_range, row_numbers
 from njt.cropping import crop_gradient, fill_absent, with_all_rows
@@ -16,7 +17,7 @@ from njt.operands import align, common_frame, in_frame, joined_frame
 from njt.routing import rule
 from njt.rules.slicing import select_sequences
 from njt.sizes import holds, is_one, wrap_dim
-from njt.structure import Frame, on_device, require
+from njt.structure import Frame, on_device
 from njt.tensor import JaggedTensor, make
 from njt_kernels.checks import has_data
 

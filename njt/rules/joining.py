@@ -103,9 +103,9 @@ def _cat_sequences(pieces: list[Tensor], model: Frame) -> Tensor:
 
 def _refuse_cache_growth(pieces: list[Tensor], dim: int) -> None:
     for i, each in enumerate(pieces):
-        if isinstance(each, JaggedTensor) and not each._frame.rows.is_full():
-            later = [piece for piece in pieces[i + 1 :] if not surely(piece.shape[dim] == 0)]
-            if any(piece.is_floating_point() or piece.is_complex() for piece in later):
+        later = [piece for piece in pieces[i + 1 :] if not surely(piece.shape[dim] == 0)]
+        if any(piece.is_floating_point() or piece.is_complex() for piece in later):
+            if isinstance(each, JaggedTensor) and not each._frame.rows.is_full():
                 raise RuntimeError(
                     "torch.cat will not append floating rows to sequences of uneven lengths. That is how a "
                     "key-value cache grows, and the model around it takes the next position from T, which is "

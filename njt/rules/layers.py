@@ -129,7 +129,7 @@ def conv1d(
     line = segment_scatter(
         unwrap(x), starts + before, rows.offsets, rows.rows + both * rows.batch + reach + 1
     )
-    result = op.overloadpacket(line.t()[None], weight, bias, 1, 0, dilation, groups)[0].t()
+    result = F.conv1d(line.t()[None], weight, bias, 1, 0, dilation, groups)[0].t()
     if both != reach:
         if not holds(rows.max_length + both > reach):
             raise RuntimeError("conv1d: the kernel is larger than the padded input")

@@ -11,9 +11,11 @@ from njt.boundary import unwrap, wrap
 from njt.errors import Unsupported
 from njt.formatting import describe
 from njt.internals import Op
-from njt.operands import align, common_frame
+from njt.operands import align, common_frame, raggeds_by_dim
 from njt.routing import Rule, family, natively, rule
+from njt.structure import Frame
 from njt.tensor import JaggedTensor
+from njt_kernels.checks import has_data
 
 aten = torch.ops.aten
 
@@ -54,12 +56,24 @@ def change_values(x: JaggedTensor, change: Callable[[Tensor], Any], operands: An
 def pointwise_in_place(op: Callable[..., Any], x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
     refuse_dense_target(x)
     operands = [*args, *kwargs.values()]
+    joined = common_frame([x, *operands])
+    if joined.layout is not x._frame.layout:
+        x._frame = _with_second_ragged_dim(x, joined)
     frame = x._frame
-    if common_frame([x, *operands]).layout is not frame.layout:
-        raise Unsupported("the result would not have the layout of the tensor that it is written to")
     aligned = [align(each, frame) for each in args]
     named = {name: align(each, frame) for name, each in kwargs.items()}
     return change_values(x, lambda values: op(values, *aligned, **named), operands)
+
+
+def _with_second_ragged_dim(x: JaggedTensor, joined: Frame) -> Frame:
+    """An operand crops one of x's dense dims. x can follow if nothing else views its values."""
+    own, rows, columns = x._frame
+    alone = x._aliases is None and internals.view_base(x) is None and has_data(x._values)
+    if alone and columns is None and joined.layout.ndim == own.ndim and joined.columns is not None:
+        (dim, ragged), *_ = (each for each in raggeds_by_dim(joined).items() if each[0] != own.ragged)
+        if x.shape[dim] == ragged.max_length:
+            return Frame(own.replace(dim, "s"), rows, ragged)
+    raise Unsupported("the result would not have the layout of the tensor that it is written to")
 
 
 @rule("copy_")

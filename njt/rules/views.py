@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.boundary import like, unwrap, wrap_view
+from njt.boundary import like, unwrap, wrap, wrap_view
 from njt.errors import Unsupported
 from njt.internals import Op
 from njt.layout import Layout, layout
-from njt.reshaping import viewed
-from njt.routing import rule, tracked_view
+from njt.reshaping import can_view, contiguous_strides, is_contiguous, viewed
+from njt.routing import function_rule, rule, tracked_view
 from njt.sizes import holds, is_one, surely, wrap_dim, wrap_dims
 from njt.structure import Size
 from njt.tensor import JaggedTensor, make
@@ -23,20 +23,9 @@ def view_of(x: JaggedTensor, values: Tensor, new: Layout, stride: Any = None) ->
     return wrap_view(x, values, x._frame.laid_out(new), stride)
 
 
-def contiguous_strides(shape: Sequence[Size]) -> list[Size]:
-    strides: list[Size] = [1] * len(shape)
-    for i in reversed(range(len(shape) - 1)):
-        strides[i] = strides[i + 1] * torch.sym_max(shape[i + 1], 1)
-    return strides
-
-
 def _claims_contiguity(x: JaggedTensor) -> bool:
     """(B, H, T, D) cannot be stored contiguously. After `contiguous()` it says that it is."""
-    if x._stride is None:
-        return False
-    shape = x.shape
-    pairs = zip(shape, x._stride, contiguous_strides(shape), strict=True)
-    return all(is_one(size) or surely(found == expected) for size, found, expected in pairs)
+    return x._stride is not None and is_contiguous(x.shape, x._stride)
 
 
 def _reshaped(x: JaggedTensor, values: Tensor, new: Layout) -> JaggedTensor:
@@ -62,6 +51,30 @@ def view(op: Op, x: JaggedTensor, shape: Sequence[Size], stride: Any = None) -> 
     values = unwrap(x)
     new, sizes = viewed(x._frame.layout, x._frame.axis_sizes(values), shape)
     return _reshaped(x, values.view(values.shape[0], *sizes), new)
+
+
+@rule("reshape")
+def reshape(op: Op, x: JaggedTensor, shape: Sequence[Size]) -> Tensor:
+    """A view exactly where the padded tensor would give one, since in-place ops can tell."""
+    if can_view(x.shape, x.stride(), shape):
+        return x.view(shape)
+    values = unwrap(x).clone(memory_format=torch.contiguous_format)
+    new, sizes = viewed(x._frame.layout, x._frame.axis_sizes(values), shape)
+    values = values.view(values.shape[0], *sizes)
+    stride = contiguous_strides(new.shape(x._frame.axis_sizes(values)))
+    return wrap(values, x._frame.laid_out(new), stride)
+
+
+@rule("contiguous")
+def contiguous(op: Op, x: JaggedTensor, *, memory_format: Any = torch.contiguous_format) -> Tensor:
+    ready = memory_format == torch.contiguous_format and is_contiguous(x.shape, x.stride())
+    return x if ready else x.clone(memory_format=memory_format)
+
+
+@function_rule(Tensor.contiguous)
+def contiguous_method(function: Any, x: JaggedTensor, **kwargs: Any) -> Tensor:
+    """torch's own test of the strides would add guards on B and T."""
+    return aten.contiguous.default(x, **kwargs)
 
 
 @rule("view.dtype")
