@@ -82,9 +82,19 @@ def test_strides(device):
     for strided in layouts(x).values():
         check_matmul(strided, [2, 7], matrices)
         check_outer(strided, strided, [2, 7])
-    keys = torch.randn(2, 19, 2, 8, device=device).permute(0, 2, 3, 1)
-    for strided in [keys, *layouts(matrices).values()]:
+    for strided in layouts(matrices).values():
         check_matmul(x, [2, 7], strided)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+def test_transposed_keys(device, dtype):
+    q, keys = (sample(*shape, dtype=dtype, device=device) for shape in [(9, 2, 20), (2, 43, 2, 20)])
+    check_matmul(q, [2, 7], keys.permute(0, 2, 3, 1))
+
+
+def test_operands_larger_than_what_is_packed_at_once(device):
+    x, matrices = sample(270, 1, 140, device=device), sample(1, 1, 140, 520, device=device)
+    check_matmul(x, [270], matrices)
 
 
 def test_nan_stays_in_its_segment(device):

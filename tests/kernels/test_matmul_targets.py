@@ -16,7 +16,9 @@ def test_aligned_operands(target):
     with target.compiling() as reports:
         attend([3, 40], 40)
     for report in reports:
-        assert report.loads_128 and report.stores_128
+        assert report.loads_128
+        # AMD's matrix units leave each thread four neighbouring results: 64 bits.
+        assert report.stores_128 or target.name == "gfx942"
         assert bool(report.wgmma) == (target.name == "sm_90")
 
 

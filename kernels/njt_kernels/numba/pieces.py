@@ -55,7 +55,7 @@ def rows_of(values: Tensor) -> np.ndarray:
         values = values.float()
     elif values.dtype == torch.bfloat16:
         values = values.view(torch.uint16)
-    return array(values.resolve_neg().contiguous()).reshape(values.shape[0], -1)
+    return array(values.contiguous()).reshape(values.shape[0], -1)
 
 
 def cost(values: np.ndarray, offsets: np.ndarray) -> int:

@@ -64,8 +64,12 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> No
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
     x, offsets, matrices = ctx.saved_tensors
     grad_x = segment_matmul(grad, offsets, matrices.mH) if ctx.needs_input_grad[0] else None
-    grad_matrices = segment_outer(x.conj(), grad, offsets) if ctx.needs_input_grad[2] else None
-    return grad_x, None, grad_matrices
+    if not ctx.needs_input_grad[2]:
+        return grad_x, None, None
+    # Transposed matrices get a transposed gradient, so that whatever made them reads it along its rows.
+    if (matrices.stride(2) == 1) is True:
+        return grad_x, None, segment_outer(grad, x.conj(), offsets).mT
+    return grad_x, None, segment_outer(x.conj(), grad, offsets)
 
 
 def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:

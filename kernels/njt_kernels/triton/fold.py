@@ -14,8 +14,8 @@ from njt_kernels.triton.launch import launch
 from njt_kernels.triton.pieces import SIZES, Plan, aligned, assign, split_program, tile_at
 
 # The tile of a kernel that works down the slots of one segment, and the slots that a program looks at.
-SLOT_TILE = 2048
-SLOT_COLUMNS = 16
+SLOT_TILE = 1024
+SLOT_COLUMNS = 8
 SLOT_GROUP = tl.constexpr(8)
 
 
@@ -57,7 +57,7 @@ def launch_over_slots(
     slots, columns = counts.shape[0], min(1 << (width - 1).bit_length(), SLOT_COLUMNS)
     programs = -(-slots // SLOT_GROUP.value) * -(-width // columns)
     launch(
-        kernel, programs, partials, counts, slots, width, SLOT_TILE // columns, columns, *rest, num_warps=8
+        kernel, programs, partials, counts, slots, width, SLOT_TILE // columns, columns, *rest, num_warps=4
     )
 
 

@@ -25,7 +25,7 @@ LOADS = 8
 # Tiles that one program may walk before further launches to cut segments are the faster way.
 SERIAL_TILES = 32
 # Pieces hold at least PIECE_TILES tiles, and grow so that about PROGRAMS programs work on them.
-PIECE_TILES = 4
+PIECE_TILES = 8
 PROGRAMS = 4096
 
 # Arguments that change with the batch.
