@@ -20,7 +20,7 @@ def _scan(out: np.ndarray, lengths: np.ndarray, longest: int) -> bool:
         # Unsigned, since the compiler may assume that a signed sum does not overflow.
         out[at + 1] = end = np.int64(np.uint64(end) + np.uint64(length))
         faults |= length | end | (longest - length)
-    return faults >= 0
+    return bool(faults >= 0)
 
 
 @runtime.jit
