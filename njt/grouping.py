@@ -104,11 +104,11 @@ class _Batch:
     def _probe(self, count: int, lengths: list[int]) -> Any:
         def stand_in(x: Tensor, sizes: dict[int | None, Any]) -> Tensor:
             shape = [sizes.get(dim, size) for dim, size in enumerate(x.shape)]
-            if not (x.is_floating_point() or x.is_complex()):
-                return torch.zeros(shape, dtype=x.dtype, device=x.device)
-            # Positive, and of full rank, which suits nearly every op.
+            # Positive, and of full rank, which suits nearly every op. As pivots, ones are in range.
             ones = torch.ones(shape, dtype=x.dtype, device=x.device)
-            return ones + torch.eye(*shape[-2:], dtype=x.dtype, device=x.device) if len(shape) > 2 else ones
+            if len(shape) > 2 and (x.is_floating_point() or x.is_complex()):
+                ones.diagonal(0, -2, -1).add_(1)
+            return ones
 
         def jagged(x: JaggedTensor, length: int, width: int | None) -> Tensor:
             own = x._frame.layout
@@ -145,7 +145,9 @@ def _assemble(
     model: Tensor, doubled: Tensor, longer: Tensor, pieces: list[Tensor], inverse: Tensor, source: Ragged
 ) -> Tensor:
     """One result from its groups' pieces. `inverse` gives each sequence's place among them."""
-    batch, ragged = _differing(model, doubled), _differing(model, longer)
+    batch = _differing(model, doubled)
+    # A size such as min(T, D) shows only in the pieces.
+    ragged = sorted({dim for each in (longer, *pieces) for dim in _differing(model, each)} - set(batch))
     if not batch and model.numel() == 0:
         return model
     if len(batch) != 1 or (model.shape[batch[0]], doubled.shape[batch[0]]) != (1, 2) or len(ragged) > 2:

@@ -1,6 +1,7 @@
 """Every private torch API that the tensor uses. tests/test_internals.py pins what each one does."""
 
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -71,6 +72,16 @@ def in_backward() -> bool:
 def in_transform() -> bool:
     """Whether a torch.func transform or forward-mode differentiation is under way."""
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def counting_by_shape() -> str | None:
+    """The name of the torch.masked function that is running, if it is about to count elements by shape."""
+    frame: Any = sys._getframe(1)
+    for _ in range(4):
+        if frame.f_globals.get("__name__") == "torch.masked._ops" and frame.f_locals.get("mask", 0) is None:
+            return {"mean": "mean", "_std_var": "var"}.get(frame.f_code.co_name)
+        frame = frame.f_back or frame
+    return None
 
 
 def schema(op: Op) -> Any:

@@ -5,11 +5,13 @@ The list is explicit because a definition may use T as a number, which is wrong 
 
 from typing import Any
 
+import torch
+
 from njt import internals
 from njt.boundary import expose, unwrap
 from njt.cropping import arranged, padded
 from njt.internals import Op
-from njt.routing import LAST_RESORTS, map_tensors, rule, run_op, tensors_in
+from njt.routing import LAST_RESORTS, Rule, family, map_tensors, rule, run_op, tensors_in
 from njt.tensor import JaggedTensor
 
 DECOMPOSED = """
@@ -18,13 +20,24 @@ DECOMPOSED = """
     atleast_1d atleast_2d atleast_3d concat concatenate hstack vstack dstack row_stack column_stack fliplr
     flipud msort tile nonzero_numpy argwhere where.default special_softmax special_log_softmax
     special_logsumexp linalg_matmul linalg_vecdot cosine_similarity pairwise_distance sum_to_size
-    cosine_embedding_loss triplet_margin_loss
+    result_type narrow.Tensor tensor_split.tensor_indices_or_sections cosine_embedding_loss triplet_margin_loss
 """
 
 
 @rule(DECOMPOSED)
 def decomposed(op: Op, *args: Any, **kwargs: Any) -> Any:
     return internals.AboveAutograd(JaggedTensor, run_op).run(internals.decompose, (op, *args), kwargs)
+
+
+@family
+def view_copies(op: Op) -> Rule | None:
+    name = internals.op_names(op)[0]
+    view = getattr(torch.ops.aten, name.removesuffix("_copy"), None)
+
+    def copy_view(op: Op, *args: Any, **kwargs: Any) -> Any:
+        return map_tensors(torch.clone, view(*args, **kwargs))  # type: ignore[misc]
+
+    return copy_view if name.endswith("_copy") and view is not None else None
 
 
 def _as_dense(op: Op, *args: Any, **kwargs: Any) -> Any:

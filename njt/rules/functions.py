@@ -14,7 +14,7 @@ from njt.routing import function_rule, natively, rule
 from njt.tensor import JaggedTensor
 
 _PROPERTIES = """
-    shape ndim dtype device layout requires_grad grad grad_fn grad_dtype is_leaf output_nr retains_grad data
+    shape ndim dtype device requires_grad grad grad_fn grad_dtype is_leaf output_nr retains_grad data
     names name is_cpu is_cuda is_meta is_mps is_xpu is_xla is_ipu is_mtia is_maia is_vulkan is_sparse
     is_sparse_csr is_mkldnn is_quantized is_nested itemsize _base _version _grad _grad_fn _backward_hooks
     _post_accumulate_grad_hooks _cdata
@@ -34,6 +34,14 @@ def _native_functions() -> list[Any]:
 
 
 function_rule(*_native_functions(), torch.is_floating_point, torch.is_complex, torch.result_type)(natively)
+
+
+@function_rule(Tensor.layout.__get__)  # type: ignore[attr-defined]
+def layout(function: Any, x: JaggedTensor) -> torch.layout:
+    """torch.masked has no hook. Reading the layout is its last step before it would count the padding."""
+    if (name := internals.counting_by_shape()) is not None:
+        raise NotImplementedError(f"torch.masked.{name} with no mask would count the padding: use x.{name}()")
+    return torch.strided
 
 
 @function_rule(Tensor.data.__set__)  # type: ignore[attr-defined]

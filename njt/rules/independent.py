@@ -25,7 +25,7 @@ aten = torch.ops.aten
 # They work along their `dim` or `dims`, or along all dims if they are given none.
 ALONG_DIMS = """
     sort argsort topk kthvalue median.dim nanmedian.dim mode quantile nanquantile cummax cummin cumprod
-    logcumsumexp glu roll rot90 diff gradient trapezoid trapz cumulative_trapezoid cross linalg_cross
+    logcumsumexp glu rot90 diff gradient trapezoid trapz cumulative_trapezoid cross linalg_cross
     linalg_matrix_norm fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft fft_fft2 fft_ifft2 fft_rfft2
     fft_irfft2 fft_hfft2 fft_ihfft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn fft_hfftn fft_ihfftn fft_fftshift
     fft_ifftshift
@@ -41,7 +41,7 @@ LAST_DIMS: dict[int, str] = {
     "linalg_lu_factor linalg_lu_factor_ex lu_unpack linalg_lu_solve lu_solve linalg_ldl_factor "
     "linalg_ldl_factor_ex linalg_ldl_solve linalg_solve linalg_solve_ex linalg_solve_triangular "
     "triangular_solve linalg_matrix_power matrix_power linalg_matrix_exp matrix_exp linalg_matrix_rank "
-    "linalg_cond linalg_householder_product ormqr _lu_with_info col2im",
+    "linalg_cond linalg_householder_product ormqr _lu_with_info col2im linalg_lstsq",
     3: "avg_pool3d max_pool3d max_pool3d_with_indices adaptive_avg_pool3d adaptive_max_pool3d conv2d "
     "conv_transpose2d pixel_shuffle pixel_unshuffle im2col",
     4: "conv3d conv_transpose3d",
@@ -49,7 +49,7 @@ LAST_DIMS: dict[int, str] = {
 # They work on all dims but the first.
 AFTER_FIRST = """
     group_norm instance_norm feature_dropout feature_alpha_dropout channel_shuffle grid_sampler convolution
-    max_unpool2d max_unpool3d
+    grid_sampler_2d grid_sampler_3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
 """
 # Dense arguments that all sequences share, whatever their shapes.
 _PARAMETERS = ("weight", "bias", "q", "window", "running_mean", "running_var", "spacing")
@@ -74,7 +74,8 @@ def by_length(op: Callable[..., Any], given: dict[str, Any], worked: Sequence[in
         if isinstance(each, Tensor) and not isinstance(each, JaggedTensor) and name not in _PARAMETERS:
             shift = max(each.dim() - layout.ndim, 0)
             batch, ragged = layout.batch + shift, layout.ragged + shift
-            if each.dim() >= layout.ndim and each.shape[batch] == rows.batch:
+            if each.dim() >= layout.ndim and each.shape[batch] in (1, rows.batch):
+                given = {**given, name: each.expand(*each.shape[:batch], rows.batch, *each.shape[batch + 1 :])}
                 cropped = layout.ragged not in worked and each.shape[ragged] == rows.max_length
                 split[name] = (batch, ragged if cropped else None)
             elif each.dim() > len(worked):
@@ -176,15 +177,38 @@ def after_first(op: Op, *args: Any, **kwargs: Any) -> Any:
     return on_last_dims(None, op, *args, **kwargs)
 
 
-@function_rule(F.interpolate, torch.stft, torch.istft)
-def resample(function: Callable[..., Any], x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
-    """These work out sizes in Python, and must do it from each sequence's own length."""
+# These work out sizes in Python, and must do it from each sequence's own length.
+SIZED_IN_PYTHON: dict[int | None, str] = {
+    1: "max_unpool1d",
+    2: "adaptive_avg_pool2d adaptive_max_pool2d adaptive_max_pool2d_with_indices max_unpool2d "
+    "fractional_max_pool2d fractional_max_pool2d_with_indices",
+    3: "adaptive_avg_pool3d adaptive_max_pool3d adaptive_max_pool3d_with_indices max_unpool3d "
+    "fractional_max_pool3d fractional_max_pool3d_with_indices",
+    None: "interpolate",
+}
 
-    def run(x: Tensor) -> Any:
-        return function(x, *args, **kwargs)
 
-    with located(function.__name__, x):
-        return _on_last_dims(None, run, {"x": x})
+def _sized_in_python(count: int | None, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(**given: Any) -> Any:
+        positional = [given.pop(str(i)) for i in range(len(args))]
+        return function(*positional, **given)
+
+    with located(function.__name__, args, kwargs):
+        return _on_last_dims(count, run, {**{str(i): each for i, each in enumerate(args)}, **kwargs})
+
+
+for _count, _names in SIZED_IN_PYTHON.items():
+    function_rule(*(getattr(F, each) for each in _names.split()))(functools.partial(_sized_in_python, _count))
+function_rule(torch.stft, torch.istft)(functools.partial(_sized_in_python, None))
+
+
+@rule("roll")
+def roll(op: Op, x: JaggedTensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if len(dims) > 1 and len(dims) == len(shifts):
+        return x.roll(shifts[0], dims[0]).roll(shifts[1:], dims[1:])
+    if len(dims) == 1 and x._frame.layout.dims[dims[0]] == "b":
+        return x.index_select(dims[0], op(torch.arange(x.shape[dims[0]], device="cpu"), shifts))
+    return along_dims(op, x, shifts, dims)
 
 
 @rule("unfold")

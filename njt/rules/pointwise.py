@@ -101,7 +101,10 @@ def _same_geometry(a: Tensor, b: Tensor) -> bool:
 
 @family
 def tagged(op: Op) -> Rule | None:
-    return pointwise if torch.Tag.pointwise in op.tags and not internals.schema(op).is_mutable else None
+    # Some ops have the tag on only one of their overloads.
+    packet = op.overloadpacket
+    pointwise_tag = any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
+    return pointwise if pointwise_tag and not internals.schema(op).is_mutable else None
 
 
 def add_or_multiply(kind: str, op: Callable[..., Any], a: Any, b: Any, *rest: Any, **kwargs: Any) -> Any:

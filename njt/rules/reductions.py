@@ -205,7 +205,9 @@ def var_mean(x: Any, dims: list[int], unbiased: bool = True, correction: Any = N
     deviation = wide - centre
     squares = reduce((deviation.abs() if x.is_complex() else deviation).square(), dims, "sum")
     freedom = count(x, dims).to(squares.dtype) - (int(unbiased) if correction is None else correction)
-    return (squares / freedom.clamp(min=0)).to(x.dtype.to_real()), centre.to(x.dtype)
+    # With no degree of freedom left torch gives inf or NaN, but keeps the formula's gradient.
+    variance = squares / freedom + torch.where(freedom < 0, squares.detach() / 0, 0)
+    return variance.to(x.dtype.to_real()), centre.to(x.dtype)
 
 
 @reduction("var")
@@ -236,7 +238,7 @@ def vector_norm(x: Any, dims: list[int], ord: float = 2, dtype: torch.dtype | No
     x = x.to(dtype or x.dtype)
     sizes = _widened(x).abs()
     if ord == 0:
-        norm = sum_(sizes != 0, dims)
+        norm = reduce(sizes.nan_to_num(1).sign(), dims, "sum")
     elif math.isinf(ord):
         norm = reduce(sizes, dims, "amax" if ord > 0 else "amin").clamp(min=0)
     else:

@@ -40,6 +40,12 @@ def internal_softmax(op: Op, x: JaggedTensor, dim: int, half_to_float: bool) -> 
     return softmax(public, x, dim, torch.float32 if half_to_float else None)
 
 
+@rule("_safe_softmax")
+def safe_softmax(op: Op, x: JaggedTensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    hidden = (x == -math.inf).all(dim, keepdim=True)
+    return torch.where(hidden, 0, torch.where(hidden, 0, x).softmax(dim, dtype))
+
+
 @rule("cumsum")
 def cumsum(op: Op, x: JaggedTensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     layout, rows, _ = x._frame

@@ -156,10 +156,8 @@ def split(op: Op, x: JaggedTensor, cuts: Any, dim: int = 0) -> list[Tensor]:
     if own.is_dense(dim):
         # As plain views the pieces share one node in autograd, and an unused one costs no padded zeros.
         return [wrap_view(x, each, x._frame) for each in op(unwrap(x), cuts, own.value_dim(dim))]
-    if (
-        (own.dims[dim] != "b"
-        and op.overloadpacket in (aten.chunk, aten.unsafe_chunk))
-        or (own.dims[dim] != "b" and op is aten.tensor_split.sections)
+    if (own.dims[dim] != "b" and op.overloadpacket in (aten.chunk, aten.unsafe_chunk)) or (
+        own.dims[dim] != "b" and op is aten.tensor_split.sections
     ):
         raise Unsupported("equal parts of T are not equal parts of each sequence; split() takes a size")
     if op is aten.tensor_split.indices:

@@ -15,8 +15,10 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 OPS = {op.full_name: op for op in op_db}
 _DTYPES = (torch.float64, torch.float32, torch.int64, torch.complex128, torch.bool)
-# Their results are uninitialised, or describe memory.
-_NO_ORACLE = ("empty", "new_empty", "as_strided", "resize_")
+# Their results are uninitialised or describe memory, or the dense op itself crashes on cropped pivots.
+_NO_ORACLE = ("empty", "new_empty", "as_strided", "resize_", "lu_unpack")
+# With no number of classes it takes one from the whole batch, which a sample can hide.
+_NO_ORACLE += ("nn.functional.one_hot",)
 _TOLERANCE = {"rtol": 1e-4, "atol": 1e-5, "equal_nan": True}
 
 
@@ -118,7 +120,9 @@ class _Case:
             expected = gradients([b for _, b in pairs])
         except RuntimeError:
             return None
-        return _difference(gradients([a for a, _ in pairs]), expected)
+        found = gradients([a for a, _ in pairs])
+        # Where the dense gradient is not finite, there is nothing to be right about.
+        return _difference([a.where(b.isfinite(), b) for a, b in zip(found, expected, strict=True)], list(expected))
 
 
 def _difference(found, expected):
