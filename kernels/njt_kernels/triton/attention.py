@@ -96,7 +96,7 @@ def _launch(
         dropout=terms.dropout > 0,
         precision=configs.precision(q.dtype, q.device),
     )
-    tiling = configs.tiling(run.__name__, max(width, v_width), q.itemsize, q.device)
+    tiling = configs.tiling(run.__name__, variant, q.itemsize, q.device)
     # In decoding, a full tile of queries would leave one program to walk the keys of many sequences.
     step = min(max(tiling.own * 4 * rows // other_rows, rows // batch, 1), tiling.own)
     spans = (key_spans if owns_keys else query_spans)(terms, q_rows, k_rows)

@@ -32,7 +32,7 @@ _HOPPER = {
 # Chosen by the compiler's report alone: they fit the 64 KiB of shared memory on AMD, and 99 KiB on NVIDIA.
 _PORTABLE = {
     (2, 32): ((64, 32, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)),
-    (2, 64): ((64, 32, 4, 2), (64, 32, 4, 2), (64, 16, 4, 2)),
+    (2, 64): ((64, 32, 4, 3), (64, 32, 4, 2), (64, 16, 4, 3)),
     (2, 128): ((64, 32, 4, 2), (64, 16, 4, 2), (32, 16, 4, 2)),
     (2, 256): ((32, 16, 4, 2), (16, 16, 4, 2), (16, 16, 4, 1)),
     (4, 32): ((64, 32, 4, 2), (64, 16, 4, 2), (32, 16, 4, 2)),
@@ -81,10 +81,17 @@ def constants(variant: Variant, tiling: Tiling) -> tuple[Config, Config]:
     return Config(variant, tiling), Config(variant._replace(bias_grad=False), _RETRY)
 
 
-def tiling(run: str, width: int, itemsize: int, device: torch.device) -> Tiling:
+def tiling(run: str, variant: Variant, itemsize: int, device: torch.device) -> Tiling:
     """One tiling for all lengths, so that no batch causes a new compilation."""
+    if FORCED:
+        return Tiling(*FORCED)
     table = _HOPPER if _architecture(device) == 90 else _PORTABLE
-    return Tiling(*(FORCED or table[itemsize, max(32, 1 << (width - 1).bit_length())][_PASSES.index(run)]))
+    width = max(32, 1 << (max(variant.width, variant.v_width) - 1).bit_length())
+    own, other, warps, stages = table[itemsize, width][_PASSES.index(run)]
+    # A bias entry or a dropout draw for each score takes registers.
+    if variant.dropout or (variant.bias and not variant.bias_per_key):
+        other = min(other, 32 if run == "forward" else 16)
+    return Tiling(own, other, warps, stages)
 
 
 def precision(dtype: torch.dtype, device: torch.device) -> str:
