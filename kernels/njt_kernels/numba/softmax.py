@@ -51,9 +51,10 @@ def segment_softmax_backward(grad: Tensor, output: Tensor, offsets: Tensor, log:
         fold_segments(incoming, offsets, "sum", 0, totals)
         _run(_log_gradient, offsets, totals, incoming, target)
     else:
-        torch.mul(grad.to(out.dtype), output, out=out)
+        probabilities = rows_of(output)
+        _multiply(target.size, 3 * target.nbytes, incoming.ravel(), probabilities.ravel(), target.ravel())
         fold_segments(target, offsets, "sum", 0, totals)
-        _run(_gradient, offsets, totals, rows_of(output), target)
+        _run(_gradient, offsets, totals, probabilities, target)
     return out.to(output.dtype)
 
 
@@ -67,6 +68,12 @@ _exponent = numba.njit(lambda total, x, old: (number(x) - total) * _LOG2_E)
 _product = numba.njit(lambda total, x, old: x * total)
 _less_output = numba.njit(lambda total, output, weighted: weighted - number(output) * total)
 _less_probability = numba.njit(lambda total, grad, probability: number(grad) - probability * total)
+
+
+@loop
+def _multiply(begin: int, end: int, a: ndarray, b: ndarray, out: ndarray) -> None:
+    for at in range(np.uint64(begin), np.uint64(end)):
+        out[at] = number(a[at]) * number(b[at])
 
 
 @loop
