@@ -4,12 +4,14 @@ A gather with no such neighbour stays on its kernel, which is faster than Induct
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from njt_kernels import inductor
 from njt_kernels.elements import Scalar
@@ -58,7 +60,10 @@ def _is_worth_fusing(node: Node, index_bytes: int) -> bool:
     # A symbolic fill value would have to be a constant of the generated code.
     if node.target in (pad, unpad) and any(isinstance(arg, Node) for arg in node.args[3:]):
         return False
-    row_bytes = functools.reduce(lambda size, dim: size * dim, result.shape[1:], result.itemsize)
+    # On a GPU torch 2.11 divides by zero when a size that depends on data is 0. It is fixed by 2.13.
+    if result.device.type != "cpu" and torch.__version__ < "2.13" and free_unbacked_symbols(result):
+        return False
+    row_bytes = math.prod(result.shape[1:]) * result.itemsize
     if isinstance(row_bytes, int) and row_bytes < index_bytes:
         return False
     return _feeds_pointwise(node) or _follows_pointwise(node.all_input_nodes[0], node.target is combine)

@@ -43,8 +43,8 @@ def batch(lengths, place):
 @everywhere
 def test_gathers_write_no_intermediate(place):
     def work(values, offsets, dense):
-        index = torch.arange(offsets.shape[0] - 1, device=place) // 2
-        selected, packed = select_segments(values, offsets, index)
+        index = torch.arange(offsets.shape[0] - 1, device=place).flip(0)
+        selected, packed = select_segments(values, offsets, index, values.shape[0])
         return (
             combine(selected, packed, dense[:1], "mul") + 17,
             pad(values.sin(), offsets, dense.shape[1], -1.5, True) * dense,
@@ -52,14 +52,28 @@ def test_gathers_write_no_intermediate(place):
         )
 
     compiled = torch.compile(work, dynamic=True, fullgraph=True)
-    with torch._dynamo.config.patch(capture_scalar_outputs=True):
-        _, (code,) = run_and_get_code(compiled, *batch([2, 0, 9], place))
+    _, (code,) = run_and_get_code(compiled, *batch([2, 0, 9], place))
     assert ops_called(code) == {"select_offsets", "range_rows", "row_index", "checked_offsets"}
     assert float_buffers(code) == 3
-    with torch._dynamo.config.patch(capture_scalar_outputs=True, error_on_recompile=True):
+    with torch._dynamo.config.patch(error_on_recompile=True):
         for lengths in ([2, 0, 9], [0, 0, 3, 4], [5, 1, 1, 0, 30]):
             inputs = batch(lengths, place)
             torch.testing.assert_close(compiled(*inputs), work(*inputs))
+
+
+@everywhere
+def test_a_selection_whose_size_depends_on_data_may_be_empty(place):
+    def work(values, offsets, index):
+        return select_segments(values, offsets, index)[0] + 17
+
+    values, offsets, _ = batch([2, 0, 9], place)
+    compiled = torch.compile(work, fullgraph=True)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        full, (code,) = run_and_get_code(compiled, values, offsets, torch.tensor([2, 1], device=place))
+        empty = compiled(values, offsets, torch.tensor([1, 1], device=place))
+    assert torch.equal(full, values[2:] + 17)
+    assert empty.shape == (0, 8)
+    assert ("range_rows" in ops_called(code)) == (place == "cpu" or torch.__version__ >= "2.13")
 
 
 @everywhere

@@ -16,7 +16,7 @@ from njt_kernels import elements
 from njt_kernels.triton.launch import launch
 
 BLOCK = 512
-WARPS = 4
+WARPS = 2
 PROBES = 32
 VECTOR_BYTES = 16
 # Positions within a row, or within a padded sequence, are 32-bit.
