@@ -1,4 +1,8 @@
-"""Unwrapping and wrapping: the only two steps by which a gradient enters or leaves a JaggedTensor."""
+"""Unwrapping and wrapping: the only two steps by which a gradient enters or leaves a JaggedTensor.
+
+Autograd cannot follow an in-place change across either step. It refuses such a change to a view that a
+Function made, so a result that shares memory with its input is made `as_view`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,15 +41,14 @@ class _Wrap(torch.autograd.Function):
 class _Unwrap(torch.autograd.Function):
     @staticmethod
     @internals.never_compiled
-    def forward(ctx: Any, x: JaggedTensor) -> Tensor:
+    def forward(ctx: Any, x: JaggedTensor, as_view: bool) -> Tensor:
         ctx.frame = x._frame
-        # Autograd refuses in-place changes to a view that a Function made, which it could not follow.
-        return x._values.view_as(x._values)
+        return x._values.view_as(x._values) if as_view else x._values.detach()
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, gradient: Tensor) -> JaggedTensor:
-        return wrap(gradient, ctx.frame)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[JaggedTensor, None]:
+        return wrap(gradient, ctx.frame), None
 
 
 def unwrap(x: JaggedTensor) -> Tensor:
@@ -53,7 +56,7 @@ def unwrap(x: JaggedTensor) -> Tensor:
     if x._aliases is not None:
         x._aliases.verify()
     if torch.is_grad_enabled() and internals.any_requires_grad(x):
-        return _Unwrap.apply(x)
+        return _Unwrap.apply(x, False)
     return x._values
 
 
@@ -61,7 +64,7 @@ def expose(x: JaggedTensor) -> Tensor:
     """The values, for a result that is a view of them."""
     if x._aliases is not None:
         x._aliases.verify()
-    return _Unwrap.apply(x)
+    return _Unwrap.apply(x, True)
 
 
 def wrap(values: Tensor, frame: Frame, stride: Any = None) -> JaggedTensor:

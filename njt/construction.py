@@ -29,25 +29,23 @@ def _constructor(arguments: str) -> Callable[[Callable[..., JaggedTensor]], None
     return define
 
 
-def check_plain(name: str, tensor: Tensor, ndim: int) -> None:
+def check_rank(name: str, tensor: Tensor, ndim: int) -> None:
     if torch.jit.is_tracing():
         raise NotImplementedError("torch.jit.trace would fix the lengths of a JaggedTensor: use torch.export")
-    if isinstance(tensor, JaggedTensor) or tensor.is_nested or tensor.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor")
     if tensor.dim() < ndim:
         raise ValueError(f"{name} must have at least {ndim} dims, but has shape {tuple(tensor.shape)}")
 
 
 @_constructor("Tensor values, Tensor lengths, SymInt? max_length")
 def from_lengths(values: Tensor, lengths: Tensor, max_length: int | None, _: str) -> JaggedTensor:
-    check_plain("values", values, 1)
+    check_rank("values", values, 1)
     rows = Ragged.from_lengths(lengths, values.device, rows=values.shape[0], max_length=max_length)
     return wrap_shared(values, Frame(standard(values.dim()), rows))
 
 
 @_constructor("Tensor values, Tensor offsets, SymInt? max_length")
 def from_offsets(values: Tensor, offsets: Tensor, max_length: int | None, _: str) -> JaggedTensor:
-    check_plain("values", values, 1)
+    check_rank("values", values, 1)
     rows = Ragged.from_offsets(offsets, values.device, rows=values.shape[0], max_length=max_length)
     return wrap_shared(values, Frame(standard(values.dim()), rows))
 
@@ -56,7 +54,7 @@ def from_offsets(values: Tensor, offsets: Tensor, max_length: int | None, _: str
 def from_padded(
     padded: Tensor, lengths: Tensor | None, mask: Tensor | None, left: bool, fill: Any, _: str
 ) -> JaggedTensor:
-    check_plain("padded", padded, 2)
+    check_rank("padded", padded, 2)
     batch, width = padded.shape[:2]
     if mask is not None:
         if lengths is not None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from njt.boundary import unwrap, wrap
-from njt.cropping import crop, padded, with_all_rows
+from njt.cropping import crop, crop_gradient, padded, with_all_rows
 from njt.errors import Unsupported
 from njt.layout import Layout, layout
 from njt.sizes import holds, is_one
@@ -99,6 +99,41 @@ def align(operand: Any, frame: Frame) -> Any:
     if own.columns is not None and frame.columns is not None and own.layout.column is not None:
         return widened(values, own.layout.value_dim(own.layout.column), frame.columns.max_length)
     return values
+
+
+def align_elementwise(
+    args: Sequence[Any], kwargs: dict[str, Any], frame: Frame
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of a pointwise op, which may leave anything in the absent elements of an s axis."""
+    prepare = align
+    if frame.columns is not None:
+        prepare, args = _align_to_columns, _promoted_scalars(list(args))
+    return [prepare(each, frame) for each in args], {
+        name: prepare(each, frame) for name, each in kwargs.items()
+    }
+
+
+def _align_to_columns(operand: Any, frame: Frame) -> Any:
+    values = align(operand, frame)
+    if not isinstance(values, Tensor):
+        return values
+    assert frame.columns is not None and frame.layout.column is not None
+    dim, width = frame.layout.value_dim(frame.layout.column), frame.columns.max_length
+    spread = with_all_rows(values, frame)
+    if not (is_one(spread.shape[dim]) or holds(spread.shape[dim] == width)):
+        raise Unsupported("their sizes differ along a ragged dim")
+    if not values.requires_grad or (type(operand) is JaggedTensor and operand._frame.columns is not None):
+        return values
+    # This operand's gradient would sum over absent elements.
+    return crop_gradient(spread.expand(*spread.shape[:dim], width, *spread.shape[dim + 1 :]), frame)
+
+
+def _promoted_scalars(operands: list[Any]) -> list[Any]:
+    """A 0-d tensor gives way to the dtype of others, which it would stop doing once it is expanded."""
+    tensors = [each for each in operands if isinstance(each, Tensor)]
+    dtype = next((each.dtype for each in tensors if each.dim() and each.is_floating_point()), None)
+    learned = {id(each) for each in tensors if each.dim() == 0 and each.requires_grad and dtype}
+    return [each.to(dtype) if id(each) in learned and each.is_floating_point() else each for each in operands]
 
 
 def widened(values: Tensor, dim: int, size: Any) -> Tensor:

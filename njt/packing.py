@@ -13,6 +13,9 @@ from torch import Tensor
 def as_tensor(data: Any, dtype: torch.dtype | None = None) -> Tensor:
     """A tensor as it is; an array or any iterable of numbers as a new CPU tensor."""
     if isinstance(data, Tensor):
+        # A JaggedTensor is the one subclass with offsets.
+        if data.is_nested or data.layout != torch.strided or hasattr(type(data), "offsets"):
+            raise TypeError("expected a dense tensor, got a jagged, nested or sparse one")
         return data
     if isinstance(data, np.ndarray):
         # The copy also mends negative strides, read-only memory and a foreign byte order.

@@ -136,7 +136,7 @@ class JaggedTensor(Tensor):
     @never_compiled
     def with_values(self, values: Tensor) -> "JaggedTensor":
         """The same sequences over other values `(N, ...)`, which it shares."""
-        return _ops.with_values.default(self, values)
+        return _ops.with_values.default(self, packing.as_tensor(values))
 
     @never_compiled
     def trim(self) -> "JaggedTensor":
@@ -152,6 +152,11 @@ class JaggedTensor(Tensor):
     def positions(self) -> "JaggedTensor":
         """Jagged `(B, T)` int64: each row's position in its sequence."""
         return _ops.positions.default(self)
+
+    @never_compiled
+    def __copy__(self) -> Tensor:
+        """Shares the values, which the stored form of a slice does not."""
+        return self.detach().requires_grad_(self.requires_grad)
 
     @never_compiled
     def __repr__(self) -> str:  # type: ignore[override]
@@ -171,7 +176,12 @@ class JaggedTensor(Tensor):
             result = routing.run_op(op, args, kwargs or {}, () if recording else routing.LAST_RESORTS)
         if recording:
             _refuse_crossing(op, (args, kwargs), result)
-        return result
+        # Autograd is about to make it a view of the wrapper.
+        return (
+            result.detach()
+            if op.is_view and type(result) is not cls and isinstance(result, Tensor)
+            else result
+        )
 
     @never_compiled
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, ...]]:

@@ -32,7 +32,9 @@ def varied_lengths(count):
 
 
 def batch(lengths, *shape, device="cpu", grad=True):
-    return JaggedTensor(sequences(lengths, *shape, dtype=torch.float32, device=device, grad=False), requires_grad=grad)
+    return JaggedTensor(
+        sequences(lengths, *shape, dtype=torch.float32, device=device, grad=False), requires_grad=grad
+    )
 
 
 def same(found, expected):
@@ -44,7 +46,9 @@ def same(found, expected):
 
 
 @pytest.mark.parametrize("where", DEVICES)
-@pytest.mark.parametrize(("backend", "by_hand"), [("aot_eager", False), ("aot_eager", True), ("inductor", False)])
+@pytest.mark.parametrize(
+    ("backend", "by_hand"), [("aot_eager", False), ("aot_eager", True), ("inductor", False)]
+)
 def test_a_block_compiles_once_for_twenty_batches(backend, by_hand, where):
     block, counter = Block(by_hand=by_hand).to(where), CompileCounterWithBackend(backend)
     compiled = torch.compile(block, backend=counter, fullgraph=True)
@@ -148,7 +152,9 @@ def test_built_inside_the_graph(hint):
 
 
 def test_built_from_a_list_inside_the_graph():
-    compiled = torch.compile(lambda parts: JaggedTensor(parts).softmax(1), backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(
+        lambda parts: JaggedTensor(parts).softmax(1), backend="aot_eager", fullgraph=True
+    )
     for lengths in ([2, 3], [4, 2], [5, 7]):
         parts = sequences(lengths, 4)
         same(compiled(parts), JaggedTensor(parts).softmax(1))
@@ -222,7 +228,9 @@ class Encoder(torch.nn.Module):
 
 def test_export_saves_loads_and_runs_on_other_lengths(tmp_path):
     model, any_size = Encoder().eval(), {0: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(model, (torch.randn(9, 8), torch.tensor([2, 3, 4])), dynamic_shapes=[any_size] * 2)
+    program = torch.export.export(
+        model, (torch.randn(9, 8), torch.tensor([2, 3, 4])), dynamic_shapes=[any_size] * 2
+    )
     torch.export.save(program, tmp_path / "encoder.pt2")
     inputs = torch.randn(17, 8), torch.tensor([7, 1, 6, 3])
     assert_close(torch.export.load(tmp_path / "encoder.pt2").module()(*inputs), model(*inputs))

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from njt.boundary import expose, unwrap, wrap, wrap_shared, wrap_view
-from njt.construction import check_plain
+from njt.construction import check_rank
 from njt.cropping import arranged, fill_absent
 from njt.errors import Unsupported
 from njt.internals import Op
@@ -47,7 +47,7 @@ def offsets(op: Op, x: JaggedTensor) -> Tensor:
 @rule("njt::with_values")
 def with_values(op: Op, x: JaggedTensor, values: Tensor) -> JaggedTensor:
     _require_one_ragged_dim(x)
-    check_plain("values", values, 1)
+    check_rank("values", values, 1)
     layout, rows, _ = x._frame
     require(
         values.shape[0] == rows.rows, f"the sequences hold {rows.rows} rows, but the values {values.shape[0]}"

@@ -15,7 +15,7 @@ from njt.routing import LAST_RESORTS, Rule, family, map_tensors, rule, run_op, t
 from njt.tensor import JaggedTensor
 
 DECOMPOSED = """
-    to type_as pin_memory chalf conj reshape_as view_as flatten unflatten ravel expand_as
+    to type_as pin_memory chalf conj reshape_as view_as unflatten ravel expand_as
     broadcast_to broadcast_tensors movedim moveaxis swapaxes swapdims mT mH adjoint numpy_T matrix_H
     atleast_1d atleast_2d atleast_3d concat concatenate hstack vstack dstack row_stack column_stack fliplr
     flipud msort tile nonzero_numpy argwhere where.default special_softmax special_log_softmax

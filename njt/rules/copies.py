@@ -11,16 +11,8 @@ from njt.internals import Op
 from njt.reshaping import contiguous_strides
 from njt.routing import rule
 from njt.sizes import surely
-from njt.structure import Frame, Size
+from njt.structure import Size
 from njt.tensor import JaggedTensor
-
-
-def _on(frame: Frame, device: torch.device) -> Frame:
-    if frame.rows.device == device:
-        return frame
-    rows = frame.rows.to(device)
-    columns = rows if frame.columns is frame.rows else frame.columns and frame.columns.to(device)
-    return Frame(frame.layout, rows, columns)
 
 
 @rule(
@@ -35,7 +27,7 @@ def copy_like(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTenso
     stride = x._stride if x._values.is_contiguous() else None
     if contiguous and x._frame.layout.axes[:2] != "bt":
         stride = contiguous_strides(x.shape)
-    return wrap(values, _on(x._frame, values.device), stride)
+    return wrap(values, x._frame.to(values.device), stride)
 
 
 @rule("is_pinned")
@@ -53,4 +45,4 @@ def new(op: Op, x: JaggedTensor, shape: Sequence[Size], *args: Any, **kwargs: An
         made, stride = torch.empty_like(values, **kwargs), args[0]
     else:
         made, stride = op(values, values.shape, *args, **kwargs), contiguous_strides(shape)
-    return wrap(made, _on(x._frame, made.device), stride)
+    return wrap(made, x._frame.to(made.device), stride)

@@ -75,7 +75,10 @@ def by_length(op: Callable[..., Any], given: dict[str, Any], worked: Sequence[in
             shift = max(each.dim() - layout.ndim, 0)
             batch, ragged = layout.batch + shift, layout.ragged + shift
             if each.dim() >= layout.ndim and each.shape[batch] in (1, rows.batch):
-                given = {**given, name: each.expand(*each.shape[:batch], rows.batch, *each.shape[batch + 1 :])}
+                given = {
+                    **given,
+                    name: each.expand(*each.shape[:batch], rows.batch, *each.shape[batch + 1 :]),
+                }
                 cropped = layout.ragged not in worked and each.shape[ragged] == rows.max_length
                 split[name] = (batch, ragged if cropped else None)
             elif each.dim() > len(worked):
@@ -174,6 +177,8 @@ def after_first(op: Op, *args: Any, **kwargs: Any) -> Any:
     given = bind(op, args, kwargs)
     if given.get("running_mean") is not None and given["use_input_stats"]:
         raise Unsupported("it would update the running statistics once for each distinct length")
+    if given.get("train") is False or given.get("p") == 0:
+        return given["input"]
     return on_last_dims(None, op, *args, **kwargs)
 
 

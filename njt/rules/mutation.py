@@ -11,7 +11,7 @@ from njt.boundary import unwrap, wrap
 from njt.errors import Unsupported
 from njt.formatting import describe
 from njt.internals import Op
-from njt.operands import align, common_frame, raggeds_by_dim
+from njt.operands import align_elementwise, common_frame, raggeds_by_dim
 from njt.routing import Rule, family, natively, rule
 from njt.structure import Frame
 from njt.tensor import JaggedTensor
@@ -59,9 +59,7 @@ def pointwise_in_place(op: Callable[..., Any], x: JaggedTensor, *args: Any, **kw
     joined = common_frame([x, *operands])
     if joined.layout is not x._frame.layout:
         x._frame = _with_second_ragged_dim(x, joined)
-    frame = x._frame
-    aligned = [align(each, frame) for each in args]
-    named = {name: align(each, frame) for name, each in kwargs.items()}
+    aligned, named = align_elementwise(args, kwargs, x._frame)
     return change_values(x, lambda values: op(values, *aligned, **named), operands)
 
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from njt import internals
 from njt.boundary import unwrap, wrap
-from njt.cropping import batch_first, crop_gradient, with_all_rows
+from njt.cropping import batch_first
 from njt.errors import Unsupported
 from njt.internals import Op
 from njt.masks import check_additive_mask, check_fill_mask
-from njt.operands import align, common_frame
+from njt.operands import align_elementwise, common_frame
 from njt.routing import Rule, family, rule
 from njt.rules.mutation import pointwise_in_place
-from njt.sizes import holds, is_one, surely
+from njt.sizes import is_one, surely
 from njt.structure import Frame
 from njt.tensor import JaggedTensor
 from njt_kernels.ops.padding import combine
@@ -38,13 +38,12 @@ UNTAGGED = """
 def pointwise(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     first = args[0]
     if type(first) is JaggedTensor and not kwargs and (operands := _ready(first._frame, args)) is not None:
-        return _wrapped(op(*operands), first._frame, first)
-    frame = common_frame([*args, *kwargs.values()])
-    prepare = align
-    if frame.columns is not None:
-        prepare, args = _align_to_columns, tuple(_promoted_scalars(list(args)))
-    named = {name: prepare(each, frame) for name, each in kwargs.items()}
-    return _wrapped(op(*[prepare(each, frame) for each in args], **named), frame, first)
+        frame, result = first._frame, op(*operands)
+    else:
+        frame = common_frame([*args, *kwargs.values()])
+        operands, named = align_elementwise(args, kwargs, frame)
+        result = op(*operands, **named)
+    return first if result is operands[0] and type(first) is JaggedTensor else _wrapped(result, frame, first)
 
 
 def _ready(frame: Frame, args: Any) -> list[Any] | None:
@@ -61,37 +60,12 @@ def _ready(frame: Frame, args: Any) -> list[Any] | None:
     return operands
 
 
-def _align_to_columns(operand: Any, frame: Frame) -> Any:
-    values = align(operand, frame)
-    if not isinstance(values, Tensor):
-        return values
-    assert frame.columns is not None and frame.layout.column is not None
-    dim, width = frame.layout.value_dim(frame.layout.column), frame.columns.max_length
-    spread = with_all_rows(values, frame)
-    if not (is_one(spread.shape[dim]) or holds(spread.shape[dim] == width)):
-        raise Unsupported("their sizes differ along a ragged dim")
-    if not values.requires_grad or (type(operand) is JaggedTensor and operand._frame.columns is not None):
-        return values
-    # This operand's gradient would sum over absent elements.
-    return crop_gradient(spread.expand(*spread.shape[:dim], width, *spread.shape[dim + 1 :]), frame)
-
-
-def _promoted_scalars(operands: list[Any]) -> list[Any]:
-    """A 0-d tensor gives way to the dtype of others, which it would stop doing once it is expanded."""
-    tensors = [each for each in operands if isinstance(each, Tensor)]
-    dtype = next((each.dtype for each in tensors if each.dim() and each.is_floating_point()), None)
-    learned = {id(each) for each in tensors if each.dim() == 0 and each.requires_grad and dtype}
-    return [each.to(dtype) if id(each) in learned and each.is_floating_point() else each for each in operands]
-
-
 def _wrapped(result: Any, frame: Frame, first: Any) -> Any:
     if not isinstance(result, Tensor):
         return result if result is NotImplemented else tuple(wrap(each, frame) for each in result)
-    if type(first) is JaggedTensor:
-        if result is first._values:
-            return first
-        if first._stride is not None and first._frame == frame and _same_geometry(result, first._values):
-            return wrap(result, frame, first._stride)
+    claims_strides = type(first) is JaggedTensor and first._stride is not None and first._frame == frame
+    if claims_strides and _same_geometry(result, first._values):
+        return wrap(result, frame, first._stride)
     return wrap(result, frame)
 
 

@@ -1,5 +1,6 @@
 """Views that keep the sequences: they change the layout, and view the values' dense dims."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,6 +64,27 @@ def reshape(op: Op, x: JaggedTensor, shape: Sequence[Size]) -> Tensor:
     values = values.view(values.shape[0], *sizes)
     stride = contiguous_strides(new.shape(x._frame.axis_sizes(values)))
     return wrap(values, x._frame.laid_out(new), stride)
+
+
+@rule("flatten.using_ints")
+def flatten(op: Op, x: JaggedTensor, start: int = 0, end: int = -1) -> Tensor:
+    old, shape = x._frame.layout, x.shape
+    start, end = wrap_dim(start, old.ndim), wrap_dim(end, old.ndim)
+    if start > end:
+        raise RuntimeError("flatten() has invalid args: start_dim cannot come after end_dim")
+    if start == end:
+        return x
+
+    def flattened(sizes: Sequence[Size]) -> list[Size]:
+        return [*sizes[:start], math.prod(sizes[start : end + 1]), *sizes[end + 1 :]]
+
+    if not x._frame.is_degenerate() or x._frame.is_full():
+        return x.reshape(flattened(shape))
+    # The shape would not show where a batch or ragged dim of size 1 goes, but the dims that are named do.
+    values = unwrap(x)
+    sizes = (2, 3, *values.shape[1:])
+    new, stored = viewed(old, sizes, flattened(old.shape(sizes)))
+    return view_of(x, values.reshape(values.shape[0], *stored), new)
 
 
 @rule("contiguous")

@@ -18,13 +18,27 @@ EAGER_ONLY = {"mpnet", "deberta-v2", "roformer", "gptj", "bloom"}
 
 
 def with_attention(*kinds):
-    pairs = [(kind, each) for kind in kinds for each in ("sdpa", "eager") if each == "eager" or kind not in EAGER_ONLY]
+    pairs = [
+        (kind, each)
+        for kind in kinds
+        for each in ("sdpa", "eager")
+        if each == "eager" or kind not in EAGER_ONLY
+    ]
     return pytest.mark.parametrize(("kind", "attention"), pairs)
 
 
 @MASKS
 @with_attention(
-    "bert", "distilbert", "roberta", "mpnet", "albert", "electra", "deberta-v2", "modernbert", "roformer", "esm"
+    "bert",
+    "distilbert",
+    "roberta",
+    "mpnet",
+    "albert",
+    "electra",
+    "deberta-v2",
+    "modernbert",
+    "roformer",
+    "esm",
 )
 def test_encoder(kind, attention, mask):
     model, tokens = build("AutoModel", kind, attention), ids(LENGTHS, VOCABULARY)
@@ -134,7 +148,9 @@ def test_generate_matches_each_prompt_or_says_what_to_do(kind, use_cache, mask):
         assert generated.tolist() == [model.generate(each[None], **options)[0].tolist() for each in tokens]
 
 
-@pytest.mark.parametrize(("head", "kind"), [("AutoModelForMaskedLM", "bert"), ("AutoModelForCausalLM", "llama")])
+@pytest.mark.parametrize(
+    ("head", "kind"), [("AutoModelForMaskedLM", "bert"), ("AutoModelForCausalLM", "llama")]
+)
 def test_a_whole_model_compiles_once_with_no_graph_break(head, kind):
     torch.compiler.reset()
     model, counter = build(head, kind, "sdpa", num_hidden_layers=1), CompileCounterWithBackend("aot_eager")

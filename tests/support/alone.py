@@ -15,13 +15,9 @@ def ids(lengths, vocabulary, device="cpu"):
     return [torch.randint(3, vocabulary, (n,), device=device) for n in lengths]
 
 
-def part(batch, i, alone, dim=0):
-    """Sequence i's part of a result, shaped as its result `alone` as a batch of one."""
-    if not isinstance(batch, JaggedTensor):
-        return batch.narrow(dim, i, 1)
-    if batch._frame.layout.dims[dim] == "b":
-        return batch.select(dim, i).unsqueeze(dim)
-    raise AssertionError(f"dim {dim} of {batch!r} is not the batch dim; alone it is {alone.shape}")
+def part(batch, i, dim=0):
+    """Sequence i's part of a result, as a batch of one."""
+    return batch.select(dim, i).unsqueeze(dim)
 
 
 def assert_as_alone(function, *columns, dense=(), parameters=(), dim=0, max_length=None, **tolerance):
@@ -35,11 +31,14 @@ def assert_as_alone(function, *columns, dense=(), parameters=(), dim=0, max_leng
     for i, rows in enumerate(zip(*columns, strict=True)):
         alone = tree_leaves(function(*(each[None] for each in rows), *(each[i : i + 1] for each in dense)))
         for whole, single in zip(batch, alone, strict=True):
-            piece = part(whole, i, single, dim)
+            piece = part(whole, i, dim)
             assert_close(piece, single, equal_nan=True, **tolerance)
             if single.requires_grad:
                 weights = torch.randn_like(single)
-                found, expected = found + (piece * weights).real.sum(), expected + (single * weights).real.sum()
+                found, expected = (
+                    found + (piece * weights).real.sum(),
+                    expected + (single * weights).real.sum(),
+                )
     leaves = [*tree_leaves(columns), *dense, *parameters]
     if torch.is_tensor(expected):
         assert_same_gradients(found, expected, leaves, **tolerance)
@@ -48,6 +47,7 @@ def assert_as_alone(function, *columns, dense=(), parameters=(), dim=0, max_leng
 def assert_same_gradients(found, expected, leaves, **tolerance):
     leaves = [each for each in leaves if each.requires_grad]
     gradients = [
-        torch.autograd.grad(loss, leaves, allow_unused=True, materialize_grads=True) for loss in (found, expected)
+        torch.autograd.grad(loss, leaves, allow_unused=True, materialize_grads=True)
+        for loss in (found, expected)
     ]
     assert_close(*gradients, equal_nan=True, **tolerance)

@@ -37,7 +37,12 @@ CONFIGS = {
     "t5": _T5,
     "albert": {**_WIDE, "embedding_size": 8},
     "electra": {**_WIDE, "embedding_size": 8},
-    "deberta-v2": {**_WIDE, "relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
+    "deberta-v2": {
+        **_WIDE,
+        "relative_attention": True,
+        "pos_att_type": ["p2c", "c2p"],
+        "position_buckets": 8,
+    },
     "modernbert": {**_WIDE, "local_attention": 4, "cls_token_id": 0, "sep_token_id": 2},
     "roformer": _WIDE,
     "esm": {**_WIDE, "position_embedding_type": "rotary"},
@@ -87,7 +92,11 @@ def padded(sequences, value=0, side="right"):
 
 def masks(kind, tokens):
     ones = [torch.ones_like(each) for each in tokens]
-    return {"none": {}, "jagged": {"attention_mask": JaggedTensor(ones)}, "dense": {"attention_mask": padded(ones)}}[kind]
+    return {
+        "none": {},
+        "jagged": {"attention_mask": JaggedTensor(ones)},
+        "dense": {"attention_mask": padded(ones)},
+    }[kind]
 
 
 def assert_model_as_alone(model, batch, rows, counts=None, **options):
@@ -98,10 +107,13 @@ def assert_model_as_alone(model, batch, rows, counts=None, **options):
         alone = model(**{name: each[None] for name, each in row.items()}, **options)
         for name in ("last_hidden_state", "pooler_output", "logits"):
             if alone.get(name) is not None:
-                piece, weights = part(result[name], i, alone[name]), torch.randn_like(alone[name])
+                piece, weights = part(result[name], i), torch.randn_like(alone[name])
                 assert_close(piece, alone[name], rtol=1e-4, atol=1e-4)
                 if counts is None:
-                    found, expected = found + (piece * weights).sum(), expected + (alone[name] * weights).sum()
+                    found, expected = (
+                        found + (piece * weights).sum(),
+                        expected + (alone[name] * weights).sum(),
+                    )
         if counts is not None:
             found, expected = result.loss, expected + alone.loss * counts[i] / sum(counts)
     assert_close(found, expected, rtol=1e-4, atol=1e-4)

@@ -38,7 +38,11 @@ def judge(op, build, limit=12):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-        samples = [each for each in op.sample_inputs("cpu", dtype, requires_grad=differentiable) if _lead(each) is not None]
+        samples = [
+            each
+            for each in op.sample_inputs("cpu", dtype, requires_grad=differentiable)
+            if _lead(each) is not None
+        ]
         stride = max(len(samples) // limit, 1)
         spread = (samples[i] for start in range(stride) for i in range(start, len(samples), stride))
         for case in itertools.islice(filter(None, (_Case.of(op, each) for each in spread)), limit):
@@ -67,7 +71,10 @@ class _Case:
     def __init__(self, op, sample):
         self.op, self.sample, lead = op, sample, _lead(sample)
         leaves, self.spec = tree_flatten((sample.input, sample.args, sample.kwargs))
-        self.leaves = [each.detach().clone().requires_grad_(each.requires_grad) if torch.is_tensor(each) else each for each in leaves]
+        self.leaves = [
+            each.detach().clone().requires_grad_(each.requires_grad) if torch.is_tensor(each) else each
+            for each in leaves
+        ]
         self.batch, self.width = lead.shape[:2]
         self.lengths = [self.width - i % self.width for i in range(1, self.batch + 1)]
         self.lengths[-1] = self.width
@@ -88,7 +95,11 @@ class _Case:
 
     def call(self, ragged, per_sequence):
         def prepare(each):
-            if not torch.is_tensor(each) or each.dim() < _lead(self.sample).dim() - 1 or each.shape[:1] != (self.batch,):
+            if (
+                not torch.is_tensor(each)
+                or each.dim() < _lead(self.sample).dim() - 1
+                or each.shape[:1] != (self.batch,)
+            ):
                 return each
             if each.dim() >= 2 and each.shape[1] == self.width:
                 return ragged(each)
@@ -98,16 +109,26 @@ class _Case:
         return self.op(first, *args, **kwargs)
 
     def alone(self, i, length):
-        return _tensors(self.call(lambda each: each[i : i + 1, :length].clone(), lambda each: each[i : i + 1]))
+        return _tensors(
+            self.call(lambda each: each[i : i + 1, :length].clone(), lambda each: each[i : i + 1])
+        )
 
     def run(self, build):
         """None if all is right, or else what is wrong."""
-        results = _tensors(self.call(lambda each: build([each[i, :n] for i, n in enumerate(self.lengths)]), lambda each: each))
+        results = _tensors(
+            self.call(
+                lambda each: build([each[i, :n] for i, n in enumerate(self.lengths)]), lambda each: each
+            )
+        )
         found = [[each[i].unsqueeze(0) for each in results] for i in range(self.batch)]
         problem = _difference(found, self.expected)
         if problem is not None:
             return problem
-        pairs = [(a, b) for a, b in zip(tree_leaves(found), tree_leaves(self.expected), strict=True) if b.requires_grad]
+        pairs = [
+            (a, b)
+            for a, b in zip(tree_leaves(found), tree_leaves(self.expected), strict=True)
+            if b.requires_grad
+        ]
         if not pairs:
             return None
         weights = [torch.randn(b.shape, dtype=b.dtype) for _, b in pairs]
@@ -122,7 +143,9 @@ class _Case:
             return None
         found = gradients([a for a, _ in pairs])
         # Where the dense gradient is not finite, there is nothing to be right about.
-        return _difference([a.where(b.isfinite(), b) for a, b in zip(found, expected, strict=True)], list(expected))
+        return _difference(
+            [a.where(b.isfinite(), b) for a, b in zip(found, expected, strict=True)], list(expected)
+        )
 
 
 def _difference(found, expected):
