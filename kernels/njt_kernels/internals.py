@@ -14,6 +14,11 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch.ops.aten._assert_async.msg(condition, message)
 
 
+def is_recording() -> bool:
+    """Whether `make_fx` is recording a graph, which it may do on real tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def require(condition: bool | torch.SymBool, message: str) -> None:
     """Check a relation between sizes. Where they depend on data, the compiled graph checks it."""
     torch._check_value(condition, lambda: message)
