@@ -53,7 +53,7 @@ class Batch:
         if moved_bytes is not None:
             case.limit = harness.copy_limit(moved_bytes, self.values.device)
         if self.values.is_cpu:
-            case.target = 0.9
+            case.target, case.target_above = 0.9, 200e-6
         elif self.skewed_or_narrow:
             case.target = 2
         elif moved_bytes is not None and moved_bytes > _BEYOND_CACHE:

@@ -36,6 +36,8 @@ class Case:
     limit_target: float | None = None
     # The largest error, relative to the norm. The default suits the dtype; `math.inf` skips the check.
     tolerance: float | None = None
+    # `target` applies only where the fastest peer takes longer than this many seconds.
+    target_above: float = 0
 
 
 @dataclasses.dataclass
@@ -140,7 +142,8 @@ def measure(case: Case, device: torch.device, seconds: float, kernels_only: bool
         calls["limit"] = case.limit
     times = time_in_turn(calls, device, seconds, kernels_only)
     ours, limit = times.pop("njt"), times.pop("limit", None)
-    return Result(case.work, case.shape, ours, times, limit, case.target, case.limit_target, failures)
+    target = case.target if min(times.values(), default=0) > case.target_above else None
+    return Result(case.work, case.shape, ours, times, limit, target, case.limit_target, failures)
 
 
 def time_in_turn(
