@@ -145,6 +145,13 @@ class Frame(NamedTuple):
     def laid_out(self, layout: Layout) -> "Frame":
         return Frame(layout, self.rows, None if layout.column is None else self.columns)
 
+    def to(self, device: torch.device) -> "Frame":
+        if self.rows.device == device:
+            return self
+        rows = self.rows.to(device)
+        columns = rows if self.columns is self.rows else self.columns and self.columns.to(device)
+        return Frame(self.layout, rows, columns)
+
     def is_degenerate(self) -> bool:
         """Whether B or T is 1, so that sizes cannot tell it from any other dim of size 1."""
         raggeds = filter(None, (self.rows, self.columns))
