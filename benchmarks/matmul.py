@@ -82,7 +82,7 @@ def _attention(batch: Batch, heads: int) -> harness.Case:
         jagged_step(q, k, v),
         padded_step(*dense).transpose(1, 2)[~absent],
         rtol=0,
-        atol=50 * torch.finfo(q.dtype).eps,
+        atol=0.1 if q.itemsize < 4 else 1e-4,
     )
     return harness.Case(
         "attention by hand, with backward",

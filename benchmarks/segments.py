@@ -17,7 +17,7 @@ _SHAPES = {
         ("lognormal", 32, 128, 64, torch.float32),
         ("lognormal", 256, 512, 128, torch.float32),
         ("lognormal", 256, 512, 128, torch.bfloat16),
-        ("uniform", 64, 128, 1024, torch.float32),
+        ("uniform", 256, 128, 1024, torch.float32),
         ("lognormal", 16384, 100, 1, torch.float32),
         ("uniform", 16384, 20, 8, torch.float32),
         ("giant", 10000, 200_000, 1, torch.float32),
@@ -30,7 +30,7 @@ _SHAPES = {
         ("uniform", 256, 512, 1024, torch.bfloat16),
         ("lognormal", 500_000, 100, 1, torch.float32),
         ("uniform", 500_000, 20, 8, torch.float32),
-        ("giant", 10000, 4_000_000, 1, torch.float32),
+        ("giant", 10000, 2_000_000, 1, torch.float32),
         ("giant", 10000, 500_000, 64, torch.float32),
     ],
 }
