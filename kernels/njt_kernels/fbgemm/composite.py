@@ -1,0 +1,48 @@
+"""Turns a composition of primitives into a `torch.ops.njt` op, and checks the arguments that many take."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from njt_kernels import checks, internals, metadata
+from njt_kernels.library import LIBRARY
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def composite(signature: str, *, also: str | None = None) -> Callable[[F], F]:
+    """Define an op named after the decorated function, and one more named `also`.
+
+    Its gradient and its shape function are those of the ops that it calls, and compilers see through it.
+    The function needs the signature's defaults: the dispatcher drops trailing arguments that equal them.
+    """
+
+    def define(function: F) -> F:
+        for name in filter(None, (function.__name__, also)):
+            LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
+            LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+        return function
+
+    return define
+
+
+def is_running(tensor: Tensor) -> bool:
+    """Whether `tensor` has entries, and no graph is being recorded that would keep a choice made on them."""
+    return checks.has_data(tensor) and not internals.is_recording()
+
+
+def last_entry(offsets: Tensor) -> Any:
+    """Reads the device unless the host knows the offsets. An unbacked symbol while tracing."""
+    return int(metadata.host_offsets(offsets)[-1]) if is_running(offsets) else offsets[-1].item()
+
+
+def check_dims(op: str, name: str, tensor: Tensor, dims: int) -> None:
+    if tensor.dim() != dims:
+        raise ValueError(f"{op}: {name} must be {dims}-D, got shape {tuple(tensor.shape)}")
+
+
+def check_same_offsets(a: Tensor, b: Tensor) -> None:
+    # The assertion keeps a compiler from removing the comparison as dead code.
+    internals.assert_on_device(torch.ops.njt.same_offsets.default(a, b), "the offsets differ")
