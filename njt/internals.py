@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.autograd import forward_ad
+
+from njt_kernels.internals import never_compiled as never_compiled
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -155,13 +156,6 @@ def ignoring_overrides(function: Any) -> Callable[..., Any]:
     copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
-
-
-def never_compiled(function: _Function) -> _Function:
-    """Keep Dynamo from compiling a function by itself, as it would when it skips the caller's frame."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 @functools.cache

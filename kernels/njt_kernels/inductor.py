@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from njt_kernels import fingerprint
+
 # `source[index]` where `mask` holds and `fill` elsewhere, which Inductor turns into a masked load.
 masked_index = torch.ops.aten._unsafe_masked_index.default
 
@@ -17,6 +19,16 @@ def prepare() -> None:
     """Register with Inductor if it is in use. Fakes call this: they run before it compiles their op."""
     if "torch._inductor.compile_fx" in sys.modules:
         _register()
+        _key_caches_by_source()
+
+
+def _key_caches_by_source() -> None:
+    """A cached graph holds an op's gradient and decomposition, though its key has only the op's name.
+
+    This setting is part of every key, and from torch 2.13 each thread has its own.
+    """
+    keys = importlib.import_module("torch._inductor.config").unsafe_marked_cacheable_functions
+    keys["torch.ops.njt"] = fingerprint.source_hash(fingerprint.PACKAGE)
 
 
 @functools.cache

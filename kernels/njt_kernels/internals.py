@@ -1,7 +1,13 @@
 """The private torch APIs that the primitives use."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def version(tensor: Tensor) -> int:
@@ -12,6 +18,13 @@ def version(tensor: Tensor) -> int:
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fail unless the one-element `condition` holds, without waiting for the device that holds it."""
     torch.ops.aten._assert_async.msg(condition, message)
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keep Dynamo from compiling a function by itself, as it would when it skips the caller's frame."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_recording() -> bool:

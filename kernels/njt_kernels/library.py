@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from njt_kernels import backends, inductor
+from njt_kernels import backends, inductor, internals
 
 LIBRARY = torch.library.Library("njt", "FRAGMENT")
 
@@ -43,7 +43,7 @@ def primitive(signature: str, *, check: Callable[..., None]) -> Callable[[Callab
 
         # A CUDA graph would replay the cached schedules of the batch that it recorded.
         LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
-        LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        LIBRARY.impl(name, internals.never_compiled(run), "CompositeExplicitAutograd")
         torch.library.register_fake(f"njt::{name}", run_fake, lib=LIBRARY)
         return getattr(torch.ops.njt, name).default
 
