@@ -136,7 +136,7 @@ def measure(case: Case, device: torch.device, seconds: float, kernels_only: bool
         except Exception as error:
             failures[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:100]}"
             continue
-        _check_agreement(f"{case.work}, {case.shape}: njt and {name}", expected, found, case.tolerance)
+        check_agreement(f"{case.work}, {case.shape}: njt and {name}", expected, found, case.tolerance)
         calls[name] = peer
     if case.limit is not None:
         calls["limit"] = case.limit
@@ -183,12 +183,12 @@ def _kernel_time(call: Call, repeats: int, device: torch.device) -> float:
     return start.elapsed_time(end) / 1e3 / repeats
 
 
-def _check_agreement(what: str, expected: Any, found: Any, tolerance: float | None) -> None:
+def check_agreement(what: str, expected: Any, found: Any, tolerance: float | None) -> None:
     if tolerance == math.inf:
         return
     if not isinstance(expected, Tensor):
         for pair in zip(expected, found, strict=True):
-            _check_agreement(what, *pair, tolerance)
+            check_agreement(what, *pair, tolerance)
         return
     if expected.shape != found.shape:
         raise AssertionError(f"{what} give shapes {tuple(expected.shape)} and {tuple(found.shape)}")
@@ -223,7 +223,7 @@ def row(result: Result) -> list[str]:
         result.work,
         result.shape,
         f"{result.ours * 1e6:,.1f}",
-        "; ".join(f"{name} {seconds * 1e6:,.1f}" for name, seconds in peers),
+        "; ".join(f"{name} {seconds * 1e6:,.1f} ({seconds / result.ours:.2f}x)" for name, seconds in peers),
         _beside_target("{:.2f}x", result.speedup, result.target),
         _beside_target("{:.0%}", result.share_of_limit, result.limit_target),
     ]

@@ -51,12 +51,15 @@ class _Unwrap(torch.autograd.Function):
         return wrap(gradient, ctx.frame), None
 
 
+_wrap, _unwrap = internals.applying(_Wrap), internals.applying(_Unwrap)
+
+
 def unwrap(x: JaggedTensor) -> Tensor:
     """The values, for a rule that only reads them."""
     if x._aliases is not None:
         x._aliases.verify()
     if torch.is_grad_enabled() and internals.any_requires_grad(x):
-        return _Unwrap.apply(x, False)
+        return _unwrap(x, False)
     return x._values
 
 
@@ -64,13 +67,13 @@ def expose(x: JaggedTensor) -> Tensor:
     """The values, for a result that is a view of them."""
     if x._aliases is not None:
         x._aliases.verify()
-    return _Unwrap.apply(x, True)
+    return _unwrap(x, True)
 
 
 def wrap(values: Tensor, frame: Frame, stride: Any = None) -> JaggedTensor:
     """Fresh values as a JaggedTensor."""
     if values.requires_grad and torch.is_grad_enabled():
-        return _Wrap.apply(values, frame, stride, False)
+        return _wrap(values, frame, stride, False)
     return make(values, frame, stride)
 
 
@@ -80,9 +83,7 @@ def wrap_view(x: JaggedTensor, values: Tensor, frame: Frame, stride: Any = None)
     Under `routing.tracked_view` it acts as any view. Otherwise, like an output of `split`, it refuses
     in-place changes that need a gradient.
     """
-    view = (
-        _Wrap.apply(values, frame, stride, True) if torch.is_grad_enabled() else make(values, frame, stride)
-    )
+    view = _wrap(values, frame, stride, True) if torch.is_grad_enabled() else make(values, frame, stride)
     view._aliases = aliases_of(x)
     return view
 

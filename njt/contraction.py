@@ -13,6 +13,7 @@ from njt.cropping import crop, crop_gradient
 from njt.errors import Unsupported
 from njt.layout import layout
 from njt.operands import in_frame, widened, with_rows_along
+from njt.scores import mixed, scores
 from njt.sizes import holds, is_one
 from njt.structure import Frame, Ragged
 from njt.tensor import JaggedTensor
@@ -81,7 +82,9 @@ def contract(
         (_unmerged(*each, parts) for each in operands), key=lambda each: _precedence(*each, list(out))
     )
     kept = [part for label in out for part in _parts(label, parts)]
-    result = _contract(x, x_labels, y, y_labels, kept)
+    result = _as_attention(x, x_labels, y, y_labels, kept)
+    if result is None:
+        result = _contract(x, x_labels, y, y_labels, kept)
     for dim, label in enumerate(out):
         if label in parts:
             result = result.flatten(dim, dim + len(parts[label][0]) - 1)
@@ -140,19 +143,55 @@ def _precedence(x: Tensor, labels: Labels, out: Labels) -> tuple[int, int]:
     return x._frame.columns is None, out.index(ragged) if ragged in out else len(out)
 
 
-def _stored(x: JaggedTensor, labels: Labels) -> _Term:
+def _stored(x: JaggedTensor, labels: Labels, values: Tensor) -> _Term:
     own = x._frame.layout
     term = _Term(
-        rows_of(x), [_ROWS, *(each for each, axis in zip(labels, own.dims, strict=True) if axis in "ds")]
+        values, [_ROWS, *(each for each, axis in zip(labels, own.dims, strict=True) if axis in "ds")]
     )
     return term.squeezed([_ROWS] if own.column is None else [_ROWS, labels[own.column]])
+
+
+def _as_attention(
+    x: JaggedTensor, x_labels: Labels, y: Tensor, y_labels: Labels, out: Labels
+) -> Tensor | None:
+    """`q @ k.mT` and `weights @ v`, for which `_contract` would keep a padded copy of y."""
+    if not isinstance(y, JaggedTensor) or y._frame.columns is not None:
+        return None
+    (own, rows, columns), (theirs, keys, _) = x._frame, y._frame
+    batch, ragged, key = x_labels[own.batch], x_labels[own.ragged], y_labels[theirs.ragged]
+    if y_labels[theirs.batch] != batch or ragged in y_labels or not {batch, ragged} <= set(out):
+        return None
+    a, b = _stored(x, x_labels, unwrap(x)), _stored(y, y_labels, unwrap(y))
+    heads = [label for label in out if label in a.labels and label in b.labels]
+    a_rest, b_rest = ([label for label in term.labels[1:] if label not in heads] for term in (a, b))
+    axes = {batch: "b", ragged: "t"}
+    if (
+        columns is None
+        and key in out
+        and key not in x_labels
+        and set(a_rest) == set(b_rest)
+        and holds(rows.batch == keys.batch)
+    ):
+        product = scores(a.grouped([_ROWS], heads, a_rest), b.grouped([_ROWS], heads, a_rest), rows, keys)
+        added, sizes, axes[key] = [key], [keys.max_length], "s"
+    elif columns is not None and a_rest == [key] and key not in out and set(b_rest) <= set(out):
+        columns.joined(keys)
+        product = mixed(a.grouped([_ROWS], heads, a_rest), b.grouped([_ROWS], heads, b_rest), rows, columns)
+        added, sizes = b_rest, b.sizes(b_rest)
+    else:
+        return None
+    term = _Term(product.reshape(rows.rows, *a.sizes(heads), *sizes), [_ROWS, *heads, *added])
+    values = term.ordered([_ROWS, *(label for label in out if label not in (batch, ragged))])
+    return wrap(
+        values, Frame(layout(axes.get(label, "d") for label in out), rows, keys if key in out else None)
+    )
 
 
 def _contract(x: JaggedTensor, x_labels: Labels, y: Tensor, y_labels: Labels, out: Labels) -> Tensor:
     own, rows, _ = x._frame
     batch, ragged = x_labels[own.batch], x_labels[own.ragged]
     columns = {x_labels[own.column]: x._frame.columns} if own.column is not None and x._frame.columns else {}
-    first = _stored(x, x_labels)
+    first = _stored(x, x_labels, rows_of(x))
     second, rows = _second(y, y_labels, batch, ragged, rows, columns)
     first, second = (_to_width(each, columns) for each in (first, second))
     dense = [label for label in out if label not in (batch, ragged) and label in first.labels + second.labels]
@@ -207,7 +246,7 @@ def _second(
     own, y_rows, y_columns = y._frame
     if own.column is not None and y_columns is not None:
         _note_column(columns, labels[own.column], y_columns)
-    term = _stored(y, labels)
+    term = _stored(y, labels, rows_of(y))
     if labels[own.ragged] == ragged:
         return term, rows.joined(y_rows)
     if ragged in term.labels:

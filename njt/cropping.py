@@ -8,6 +8,7 @@ from torch import Tensor
 from njt.errors import Unsupported
 from njt.sizes import holds, is_one
 from njt.structure import Frame, Size
+from njt_kernels.checks import has_data
 from njt_kernels.ops.padding import pad, unpad
 from njt_kernels.ops.reduce import segment_repeat
 
@@ -22,20 +23,22 @@ def padded(values: Tensor, frame: Frame, value: Any = 0) -> Tensor:
 def arranged(dense: Tensor, frame: Frame) -> Tensor:
     """`(B, T, *values.shape[1:])` in the frame's layout."""
     layout = frame.layout
-    shape = layout.shape(dense.shape)
-    dense = dense.permute(layout.order)
-    return dense.reshape(shape) if layout.merged else dense
+    ordered = dense if layout.axes.startswith("bt") else dense.permute(layout.order)
+    return ordered.reshape(layout.shape(dense.shape)) if layout.merged else ordered
 
 
 def batch_first(dense: Tensor, frame: Frame) -> Tensor:
     """The inverse of `arranged`, for any tensor that broadcasts against the padded shape."""
     layout = frame.layout
-    dense = dense[(None,) * (layout.ndim - dense.dim())]
+    if dense.dim() < layout.ndim:
+        dense = dense[(None,) * (layout.ndim - dense.dim())]
     sizes = [
         size for dim, axes in enumerate(layout.dims) for size in _axis_sizes(dense.shape[dim], axes, frame)
     ]
     if layout.merged:
         dense = dense.reshape(sizes)
+    if layout.axes.startswith("bt"):
+        return dense
     return dense.movedim((layout.axes.index("b"), layout.axes.index("t")), (0, 1))
 
 
@@ -75,6 +78,14 @@ def with_all_rows(values: Tensor, frame: Frame) -> Tensor:
     return values.expand(frame.rows.rows, *values.shape[1:])
 
 
+def zero_absent(values: Tensor, mask: Tensor) -> Tensor:
+    """`where(mask, values, 0)`. On the CPU, masking the bits is four times as fast."""
+    recorded = values.requires_grad and torch.is_grad_enabled()
+    if recorded or not (values.dtype == torch.float32 and has_data(values) and values.is_cpu):
+        return torch.where(mask, values, 0)
+    return (values.view(torch.int32) & -mask.int()).view(torch.float32)
+
+
 class _CropGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, mask: Tensor) -> Tensor:
@@ -83,7 +94,7 @@ class _CropGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return torch.where(ctx.saved_tensors[0], gradient, 0), None
+        return zero_absent(gradient, *ctx.saved_tensors), None
 
 
 def crop_gradient(values: Tensor, frame: Frame) -> Tensor:

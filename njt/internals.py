@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
-from torch.autograd import forward_ad
 
+from njt_kernels.internals import applying, in_transform, never_compiled  # noqa: F401
 from njt_kernels.internals import never_compiled as never_compiled
 
 _C: Any = torch._C
@@ -68,11 +68,6 @@ def tracing_scope(tensor: Tensor) -> dict[str, Any]:
 
 def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
-
-
-def in_transform() -> bool:
-    """Whether a torch.func transform or forward-mode differentiation is under way."""
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def counting_by_shape() -> str | None:
@@ -186,6 +181,26 @@ def teach_dynamo(subclass: type[Any]) -> None:
     variable.valid_size = lambda self: not is_ours(self) and valid_size(self)
     variable.method_attr_max_length = max_length
     tracer._lift_basic_symbols = bind_inner_sizes_first
+    _keep_graphs_whole_under_ddp(subclass)
+
+
+def _keep_graphs_whole_under_ddp(subclass: type[Any]) -> None:
+    """Dynamo cuts a graph at DDP's buckets, and crashes on pieces that pass a subclass with symbolic sizes.
+
+    It asks before each cut whether the piece has an output. For graphs that hold this subclass, say no.
+    """
+    from torch._dynamo.backends import distributed
+
+    module: Any = distributed
+    has_output = module.bucket_has_external_output
+
+    def may_cut(bucket: Any) -> bool:
+        nodes = (node for member in bucket.nodes[:1] for node in member.graph.nodes)
+        return not any(type(node.meta.get("example_value")) is subclass for node in nodes) and has_output(
+            bucket
+        )
+
+    module.bucket_has_external_output = may_cut
 
 
 def supply_unused_gradient(output: Tensor, zeros: Callable[[], Tensor]) -> None:

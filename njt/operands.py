@@ -95,7 +95,7 @@ def align(operand: Any, frame: Frame) -> Any:
     if not _fits(frame.layout, own.layout):
         return crop(padded(values, own), frame)
     if own.layout.ragged != frame.layout.ragged:
-        return _rows_to_columns(values, own, frame)
+        return crop_gradient(_rows_to_columns(values, own, frame), frame)
     if own.columns is not None and frame.columns is not None and own.layout.column is not None:
         return widened(values, own.layout.value_dim(own.layout.column), frame.columns.max_length)
     return values

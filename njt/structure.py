@@ -108,6 +108,10 @@ class Ragged:
         """`(B, T)`: True where a row exists."""
         return torch.arange(self.max_length, device=self.device) < self.lengths()[:, None]
 
+    def column_mask(self, columns: "Ragged") -> Tensor:
+        """`(N, S)`: for each row, where its sequence has a row in `columns`."""
+        return columns.mask().index_select(0, self.row_index()[0])
+
     def shares_offsets(self, other: "Ragged") -> bool:
         return self.offsets is other.offsets or internals.same_traced_tensor(self.offsets, other.offsets)
 
@@ -184,7 +188,7 @@ class Frame(NamedTuple):
     def column_mask(self) -> Tensor:
         """True where the s axis holds a real element. Broadcasts against the values."""
         assert self.columns is not None and self.layout.column is not None
-        mask = self.columns.mask().index_select(0, self.rows.row_index()[0])
+        mask = self.rows.column_mask(self.columns)
         shape: list[Size] = [self.rows.rows] + [1] * (len(self.layout.axes) - 2)
         shape[self.layout.value_dim(self.layout.column)] = self.columns.max_length
         return mask.view(shape)

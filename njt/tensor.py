@@ -172,16 +172,14 @@ class JaggedTensor(Tensor):
     @never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         recording = torch.is_grad_enabled()
-        with torch.no_grad(), internals.counting_versions():
+        with torch.set_grad_enabled(False), internals.counting_versions():
             result = routing.run_op(op, args, kwargs or {}, () if recording else routing.LAST_RESORTS)
+        if op.is_view and type(result) is cls and result._frame.rows is args[0]._frame.rows:
+            return result
         if recording:
             _refuse_crossing(op, (args, kwargs), result)
-        # Autograd is about to make it a view of the wrapper.
-        return (
-            result.detach()
-            if op.is_view and type(result) is not cls and isinstance(result, Tensor)
-            else result
-        )
+        # Autograd is about to make a view of the wrapper out of it.
+        return result.detach() if op.is_view and type(result) is Tensor else result
 
     @never_compiled
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, ...]]:

@@ -6,8 +6,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
+from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_C: Any = torch._C
+_AFTER_VIEWS = _C._after_ADInplaceOrView_keyset
+_PLAIN = (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
 
 
 def version(tensor: Tensor) -> int:
@@ -25,6 +29,60 @@ def never_compiled(function: _Function) -> _Function:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def applying(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less the Python wrapper that only torch.func needs, and that doubles its cost."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def autograd_kernel(
+    op: Any, run: Callable[..., Any], backward: Callable[..., Any], save: Callable[..., None]
+) -> Callable[..., Any]:
+    """What `torch.library.register_autograd` would register, but it calls `run` itself for plain tensors.
+
+    Going through the dispatcher a second time costs as much as a small kernel.
+    """
+    defaults = tuple(argument.default_value for argument in op._schema.arguments)
+
+    def below(keys: Any, args: tuple[Any, ...]) -> Any:
+        keys &= _C._after_autograd_keyset
+        with _C._AutoDispatchBelowAutograd():
+            return (
+                run(*args)
+                if (keys & _AFTER_VIEWS).highestPriorityTypeId() in _PLAIN
+                else op.redispatch(keys, *args)
+            )
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        result = below(args[-1], args[:-1])
+        save(ctx, args[:-1], result)
+        return result
+
+    methods = {"forward": forward, "backward": lambda ctx, *gradients: (*backward(ctx, *gradients), None)}
+    function = type(
+        op._opname,
+        (torch.autograd.Function,),
+        {name: staticmethod(never_compiled(each)) for name, each in methods.items()},
+    )
+    apply = applying(function)
+
+    @never_compiled
+    def kernel(keys: Any, *args: Any) -> Any:
+        if in_transform():
+            raise NotImplementedError(
+                f"{op} does not support torch.func transforms or forward-mode differentiation"
+            )
+        if torch.is_grad_enabled() and _C._any_requires_grad(*args):
+            return apply(*args, *defaults[len(args) :], keys)
+        return below(keys, args)
+
+    return kernel
+
+
+def in_transform() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is under way."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_recording() -> bool:

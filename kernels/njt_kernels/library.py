@@ -11,6 +11,7 @@ from njt_kernels import backends, inductor, internals
 LIBRARY = torch.library.Library("njt", "FRAGMENT")
 
 Op = Callable[..., Any]
+_RUNS: dict[Op, Callable[..., Any]] = {}
 
 
 def primitive(signature: str, *, check: Callable[..., None]) -> Callable[[Callable[..., Any]], Op]:
@@ -45,11 +46,13 @@ def primitive(signature: str, *, check: Callable[..., None]) -> Callable[[Callab
         LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
         LIBRARY.impl(name, internals.never_compiled(run), "CompositeExplicitAutograd")
         torch.library.register_fake(f"njt::{name}", run_fake, lib=LIBRARY)
-        return getattr(torch.ops.njt, name).default
+        op = getattr(torch.ops.njt, name).default
+        _RUNS[op] = run
+        return op
 
     return define
 
 
 def gradient(op: Op, backward: Callable[..., Any], *, save: Callable[..., None]) -> None:
     """Give a primitive its gradient: `save(ctx, inputs, output)`, then `backward(ctx, *gradients)`."""
-    torch.library.register_autograd(op, backward, setup_context=save, lib=LIBRARY)  # type: ignore[arg-type]
+    LIBRARY.impl(op, internals.autograd_kernel(op, _RUNS[op], backward, save), "Autograd", with_keyset=True)

@@ -40,11 +40,11 @@ def reduction(names: str, *, indexed: bool = False) -> Callable[[Rule], Rule]:
             if not axes:
                 result = op(rows_of(x), **_with_dims(given, old.value_dims(dims)))
                 return map_tensors(lambda each: like(x, each, old if keepdim else old.without(dims)), result)
-            shape = [
-                1 if dim in dims else size for dim, size in enumerate(x.shape) if keepdim or dim not in dims
-            ]
             if axes == {"b", "t"} and columns is None and not indexed and not surely(x._values.shape[0] == 0):
                 result = op(unwrap(x), **_with_dims(given, [0, *old.value_dims(dims)]))
+                shape = [
+                    1 if dim in dims else size for dim, size in enumerate(x.shape) if keepdim or dim not in dims
+                ]
                 return map_tensors(lambda each: each.reshape(shape), result)
             arguments = {name: value for name, value in given.items() if name not in ("dim", "keepdim")}
             result = compose(x, dims, **arguments)
@@ -82,6 +82,8 @@ def identity(kind: str, dtype: torch.dtype) -> Any:
 def reduce(x: JaggedTensor, dims: list[int], kind: str) -> Tensor:
     """ "sum", "prod", "amax" or "amin", in x's dtype, with the reduced dims kept."""
     old, rows, columns = frame = x._frame
+    if dims == [old.ragged] and old.dims[old.ragged] == "t" and columns is None:
+        return arranged(segment_reduce(unwrap(x), rows.offsets, kind).unsqueeze(1), frame)
     axes, empty = "".join(old.dims[dim] for dim in dims), identity(kind, x.dtype)
     values, inner = fill_absent(unwrap(x), frame, empty), old.value_dims(dims)
     shape = [1 if dim in inner else size for dim, size in enumerate(values.shape)][1:]
@@ -139,7 +141,9 @@ def count(x: JaggedTensor, dims: list[int]) -> Tensor:
 
 def _cast(x: Any, dtype: torch.dtype | None) -> Any:
     """As `sum` does: integers widen."""
-    return x.to(dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64))
+    own = x._values.dtype
+    dtype = dtype or (own if own.is_floating_point or own.is_complex else torch.int64)
+    return x if dtype == own else x.to(dtype)
 
 
 def _widened(x: Any) -> Any:
@@ -171,10 +175,10 @@ def prod(x: JaggedTensor, dims: list[int], dtype: torch.dtype | None = None) -> 
 
 @reduction("mean")
 def mean(x: Any, dims: list[int], dtype: torch.dtype | None = None) -> Tensor:
-    x = x.to(dtype or x.dtype)
-    old, rows, columns = x._frame
+    x = x if dtype is None else x.to(dtype)
+    old, _, columns = x._frame
     if dims == [old.ragged] and old.dims[old.ragged] == "t" and columns is None and x.is_floating_point():
-        return arranged(segment_reduce(unwrap(x), rows.offsets, "mean")[:, None], x._frame)
+        return reduce(x, dims, "mean")
     return (reduce(_widened(x), dims, "sum") / count(x, dims)).to(x.dtype)
 
 
@@ -235,7 +239,7 @@ def logsumexp(x: Any, dims: list[int]) -> Tensor:
 
 @reduction("linalg_vector_norm")
 def vector_norm(x: Any, dims: list[int], ord: float = 2, dtype: torch.dtype | None = None) -> Tensor:
-    x = x.to(dtype or x.dtype)
+    x = x if dtype is None else x.to(dtype)
     sizes = _widened(x).abs()
     if ord == 0:
         norm = reduce(sizes.nan_to_num(1).sign(), dims, "sum")

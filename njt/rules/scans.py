@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.boundary import like, rows_of, unwrap
+from njt.boundary import like, rows_of, unwrap, wrap
 from njt.cropping import fill_absent
 from njt.internals import Op
 from njt.routing import rule
 from njt.rules.independent import along_dims
+from njt.scores import softmax_over_columns
 from njt.sizes import wrap_dim
 from njt.tensor import JaggedTensor
 from njt_kernels.ops.scan import segment_cumsum
@@ -23,11 +24,14 @@ aten = torch.ops.aten
 def softmax(op: Op, x: Any, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     layout, rows, _ = frame = x._frame
     dim, log = wrap_dim(dim, layout.ndim), op is aten.log_softmax.int
+    if layout.dims[dim] == "s" and not log:
+        values = unwrap(x).to(dtype or x.dtype)
+        return wrap(softmax_over_columns(values, frame.column_mask(), layout.value_dim(dim)), frame)
     if layout.dims[dim] == "s":
         return like(x, op(fill_absent(unwrap(x), frame, -math.inf), layout.value_dim(dim), dtype))
     if layout.dims[dim] == "d":
         return like(x, op(rows_of(x), layout.value_dim(dim), dtype))
-    x = x.to(dtype or x.dtype)
+    x = x if dtype is None else x.to(dtype)
     if layout.dims[dim] == "t":
         return like(x, segment_softmax(rows_of(x), rows.offsets, log))
     logs = x - x.logsumexp(dim, keepdim=True)

@@ -16,7 +16,7 @@ from njt.tensor import JaggedTensor, above_autograd
 
 _POINTWISE = "sub div neg pow rsqrt sqrt exp tanh sigmoid relu sin cos abs eq ne lt le gt ge"
 _OPERATORS = "__sub__ __truediv__ __neg__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __and__ __or__"
-_VIEWS = "view transpose permute unsqueeze"
+_VIEWS = "view transpose permute unsqueeze unflatten"
 
 
 def _shortcut(rule: Rule, *functions: Callable[..., Any]) -> None:
@@ -47,6 +47,7 @@ _shortcut(pointwise.pointwise, F.gelu)
 _shortcut(pointwise.add, *_spellings("add"), Tensor.__add__, Tensor.__radd__)
 _shortcut(pointwise.mul, *_spellings("mul"), Tensor.__mul__, Tensor.__rmul__)
 _shortcut(layers.linear, F.linear)
+_shortcut(layers.layer_norm, torch.layer_norm, torch.rms_norm)
 _shortcut(_view, *(getattr(Tensor, name) for name in _VIEWS.split()))
 for _name in ("values", "offsets", "to_padded", "with_values"):
     _shortcut(getattr(accessors, _name), getattr(torch.ops.njt, _name).default)
