@@ -1,4 +1,4 @@
-"""The compile-time constants of the attention kernel, and the tile sizes that measured fastest."""
+"""The compile-time constants of the attention kernel, and its tile sizes."""
 
 import functools
 from typing import NamedTuple
@@ -18,7 +18,8 @@ class Tiling(NamedTuple):
 
 
 _PASSES = ("forward", "backward_queries", "backward_keys")
-# A tiling for each pass, by the size of an element and the padded width.
+# A tiling for each pass, by the size of an element and the padded width. Both tables follow the
+# compiler's reports of registers and shared memory, and no timing.
 _HOPPER = {
     (2, 32): ((64, 64, 4, 2), (64, 64, 4, 2), (64, 32, 4, 2)),
     (2, 64): ((64, 64, 4, 2), (64, 32, 4, 3), (64, 32, 4, 2)),
@@ -29,7 +30,7 @@ _HOPPER = {
     (4, 128): ((32, 16, 4, 2), (32, 16, 4, 2), (16, 16, 4, 1)),
     (4, 256): ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
 }
-# Chosen by the compiler's report alone: they fit the 64 KiB of shared memory on AMD, and 99 KiB on NVIDIA.
+# These fit the 64 KiB of shared memory on AMD, and 99 KiB on NVIDIA.
 _PORTABLE = {
     (2, 32): ((64, 32, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)),
     (2, 64): ((64, 32, 4, 3), (64, 32, 4, 2), (64, 16, 4, 3)),
