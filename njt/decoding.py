@@ -64,14 +64,14 @@ def attention(
     return torch.ops.njt.attend(q, k, v, bias, scale, dropout, left, 0 if causal else right)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *terms: Any) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: Any, dropout: float, left: Any, right: Any) -> Tensor:
     device = q.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         q, k, v = (
             each if each.dtype == torch.float64 else each.to(torch.get_autocast_dtype(device))
             for each in (q, k, v)
         )
-    return attend(q, k, v, bias, *terms, True, True)
+    return attend(q, k, v, bias, scale, dropout, left, right, align_end=True, grouped=True)
 
 
 LIBRARY.impl("attend", _attend, "CompositeImplicitAutograd")

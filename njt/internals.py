@@ -1,4 +1,4 @@
-"""Every private torch API that the tensor uses. tests/test_internals.py pins what each one does."""
+"""Every private torch API that the tensor uses. Each has a test that fails when torch changes it."""
 
 import functools
 import sys
@@ -12,11 +12,9 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 
 from njt_kernels.internals import applying, in_transform, never_compiled  # noqa: F401
-from njt_kernels.internals import never_compiled as never_compiled
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Subclass = TypeVar("_Subclass", bound=Tensor)
 
 Op = torch._ops.OpOverload
@@ -87,10 +85,6 @@ def schema(op: Op) -> Any:
 def op_names(op: Op) -> tuple[str, str]:
     """("sum", "dim_IntList") for aten.sum.dim_IntList. Ops outside aten keep their namespace."""
     return op._schema.name.removeprefix("aten::"), op._overloadname
-
-
-def is_composite(op: Op) -> bool:
-    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CompositeImplicitAutograd)
 
 
 def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:

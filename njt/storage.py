@@ -76,6 +76,9 @@ def _reduced(x: JaggedTensor, values: Tensor) -> tuple[Any, ...]:
 @function_rule(Tensor.__reduce_ex__)
 def reduce_for_file(function: Any, x: JaggedTensor, protocol: int) -> tuple[Any, ...]:
     """Writes x's own elements only, where torch would write all the memory behind them."""
+    if type(x._values) is not Tensor:
+        # torch 2.11 pickles a graph's stand-in inputs to make its cache key.
+        return str, (x._stable_hash_for_caching(),)
     values = fill_absent(_plain_values(x), x._frame)
     return _reduced(x, values.clone() if _is_part_of_more(values) else values)
 

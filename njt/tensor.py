@@ -1,6 +1,7 @@
 """The JaggedTensor class. Its methods are ops, so that compilers and exporters can follow them."""
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
@@ -28,7 +29,8 @@ def _inner(dim: str, part: str) -> Any:
     def replace(x: "JaggedTensor", tensor: Tensor) -> None:
         ragged = getattr(x._frame, dim)
         parts = {"offsets": ragged.offsets, "extent": ragged.extent, part: tensor}
-        x._frame = x._frame._replace(**{dim: Ragged(**parts)})
+        changed: dict[str, Any] = {dim: Ragged(**parts)}
+        x._frame = x._frame._replace(**changed)
 
     return property(never_compiled(get), replace)
 
@@ -43,13 +45,14 @@ class JaggedTensor(Tensor):
         max_length: T, if it is to be more than the longest length.
     """
 
-    _values: Tensor
+    _values: Tensor  # type: ignore[assignment]
     _frame: Frame
     _stride: Any  # The strides, where they do not follow from those of the values.
     _aliases: Aliases | None = None
     _offsets, _extent = _inner("rows", "offsets"), _inner("rows", "extent")
     _column_offsets, _column_extent = _inner("columns", "offsets"), _inner("columns", "extent")
-    _INNER: ClassVar = ("_values", "_offsets", "_extent", "_column_offsets", "_column_extent")
+    # With the values first, torch 2.16 would compare their shape with the outer one, and guard on B*T != N.
+    _INNER: ClassVar = ("_extent", "_values", "_offsets", "_column_offsets", "_column_extent")
 
     @never_compiled
     def __new__(
@@ -215,7 +218,7 @@ class JaggedTensor(Tensor):
         # Which inputs share offsets decides whether the graph compares them, so it is part of the key.
         layout, *raggeds = self._frame
         seen = internals.tracing_scope(self._values).setdefault("_njt_offsets", {})
-        sharing = [seen.setdefault(id(each.offsets), len(seen)) for each in raggeds if each]  # type: ignore[union-attr]
+        sharing = [seen.setdefault(id(each.offsets), len(seen)) for each in raggeds if each]
         inner = [getattr(self, name) for name in self.__tensor_flatten__()[0]]
         tensors = [(each.shape, each.stride(), each.dtype, each.device) for each in (self, *inner)]
         return repr((SOURCE_HASH, layout, sharing, tensors, self.requires_grad, self._values.is_conj()))
@@ -225,7 +228,7 @@ def make(values: Tensor, frame: Frame, stride: Any = None) -> JaggedTensor:
     """A wrapper that autograd knows nothing about. It reports the padded tensor's sizes and strides."""
     if values.requires_grad or internals.view_base(values) is not None:
         values = values.detach()
-    if type(values) is not Tensor and torch.compiler.is_compiling():
+    if type(values) is not Tensor and "torch._dynamo" in sys.modules:
         internals.teach_dynamo(JaggedTensor)
     size, twin_stride = frame.geometry(values)
     x = internals.make_wrapper(JaggedTensor, values, size, stride or twin_stride)

@@ -29,6 +29,9 @@ if torch.cuda.is_available():
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if hasattr(config, "workerinput"):
+        # Workers that each start a thread for every core spend their time waiting for one another.
+        torch.set_num_threads(1)
     for name, meaning in _MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 

@@ -36,7 +36,7 @@ LAST_DIMS: dict[int, str] = {
     "searchsorted multinomial",
     2: "avg_pool2d max_pool2d max_pool2d_with_indices adaptive_avg_pool2d adaptive_max_pool2d conv_transpose1d "
     "cdist linalg_det det logdet slogdet linalg_slogdet linalg_inv linalg_inv_ex inverse linalg_pinv pinverse "
-    "linalg_cholesky linalg_cholesky_ex cholesky cholesky_inverse cholesky_solve linalg_qr qr geqrf "
+    "linalg_cholesky linalg_cholesky_ex cholesky_inverse cholesky_solve linalg_qr geqrf "
     "linalg_svd svd linalg_svdvals linalg_eig linalg_eigvals linalg_eigh linalg_eigvalsh linalg_lu "
     "linalg_lu_factor linalg_lu_factor_ex lu_unpack linalg_lu_solve lu_solve linalg_ldl_factor "
     "linalg_ldl_factor_ex linalg_ldl_solve linalg_solve linalg_solve_ex linalg_solve_triangular "
@@ -202,13 +202,13 @@ def _sized_in_python(count: int | None, function: Callable[..., Any], *args: Any
         return _on_last_dims(count, run, {**{str(i): each for i, each in enumerate(args)}, **kwargs})
 
 
-for _count, _names in SIZED_IN_PYTHON.items():
-    function_rule(*(getattr(F, each) for each in _names.split()))(functools.partial(_sized_in_python, _count))
+for _last, _names in SIZED_IN_PYTHON.items():
+    function_rule(*(getattr(F, each) for each in _names.split()))(functools.partial(_sized_in_python, _last))
 function_rule(torch.stft, torch.istft)(functools.partial(_sized_in_python, None))
 
 
 @rule("roll")
-def roll(op: Op, x: JaggedTensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+def roll(op: Op, x: JaggedTensor, shifts: list[int], dims: Any = ()) -> Tensor:
     if len(dims) > 1 and len(dims) == len(shifts):
         return x.roll(shifts[0], dims[0]).roll(shifts[1:], dims[1:])
     if len(dims) == 1 and x._frame.layout.dims[dims[0]] == "b":

@@ -33,7 +33,7 @@ def change_values(x: JaggedTensor, change: Callable[[Tensor], Any], operands: An
     if not (torch.is_grad_enabled() and internals.any_requires_grad(x, *operands)):
         change(unwrap(x))
         return x
-    source = x._aliases and x._aliases.source
+    source = None if x._aliases is None else x._aliases.source
     if (
         source is not None
         and source.requires_grad

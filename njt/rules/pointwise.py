@@ -116,7 +116,7 @@ def add_(op: Callable[..., Any], x: JaggedTensor, other: Any, **kwargs: Any) -> 
 
 
 @rule("masked_fill masked_fill_")
-def masked_fill(op: Op, x: Tensor, mask: Tensor, value: Any) -> Any:
+def masked_fill(op: Op, x: Any, mask: Tensor, value: Any) -> Any:
     if type(x) is JaggedTensor:
         check_fill_mask(mask, x._frame, value)
     return (pointwise_in_place if internals.schema(op).is_mutable else pointwise)(op, x, mask, value)

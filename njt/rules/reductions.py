@@ -305,7 +305,7 @@ def all_agree(op: Op, a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> bool:
         return bool(torch.isclose(a, b, *args, **kwargs).all())
     if isinstance(a, JaggedTensor) and isinstance(b, JaggedTensor):
         pairs = zip(a._frame[1:], b._frame[1:], strict=True)
-        if not all(m is n or (m and n and torch.equal(m.offsets, n.offsets)) for m, n in pairs):  # type: ignore[union-attr]
+        if not all(m is n or (m and n and torch.equal(m.offsets, n.offsets)) for m, n in pairs):
             return False
         a, b = a.trim(), b.trim()
     return a.shape == b.shape and bool((a == b).all())

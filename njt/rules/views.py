@@ -30,8 +30,10 @@ def _claims_contiguity(x: JaggedTensor) -> bool:
 
 
 def _reshaped(x: JaggedTensor, values: Tensor, new: Layout) -> JaggedTensor:
-    stride = contiguous_strides(new.shape(x._frame.axis_sizes(values))) if _claims_contiguity(x) else None
-    return view_of(x, values, new, stride)
+    # The padded tensor could merge its axes in any other order than they are stored only if it were contiguous.
+    reordered = new.merged and not new.axes.startswith("bt")
+    claims = _claims_contiguity(x) or (reordered and is_contiguous(values.shape[1:], values.stride()[1:]))
+    return view_of(x, values, new, contiguous_strides(new.shape(x._frame.axis_sizes(values))) if claims else None)
 
 
 @rule("detach")
@@ -190,7 +192,12 @@ def view_dense_dim(op: Op, x: JaggedTensor, dim: int, *rest: Any) -> JaggedTenso
     """`slice` or `select` along a dense dim."""
     old, values = x._frame.layout, unwrap(x)
     result = op(values, old.value_dim(dim), *rest)
-    return view_of(x, result, old if result.dim() == values.dim() else old.without([dim]))
+    stride = x._stride and list(x._stride)
+    if result.dim() < values.dim():
+        return view_of(x, result, old.without([dim]), stride and stride[:dim] + stride[dim + 1 :])
+    if stride:
+        stride[dim] *= rest[2]
+    return view_of(x, result, old, stride)
 
 
 @rule("slice_backward select_backward")
