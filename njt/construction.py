@@ -12,10 +12,10 @@ from torch import Tensor
 
 from njt import internals
 from njt.assertions import require
-from njt.boundary import wrap, wrap_shared
+from njt.boundary import wrap_shared
 from njt.layout import standard
 from njt.structure import Frame, Ragged
-from njt.tensor import JaggedTensor
+from njt.tensor import CONSTRUCTORS, JaggedTensor
 from njt_kernels.checks import has_data
 from njt_kernels.library import LIBRARY
 from njt_kernels.ops.padding import unpad
@@ -23,6 +23,7 @@ from njt_kernels.ops.padding import unpad
 
 def _constructor(arguments: str) -> Callable[[Callable[..., JaggedTensor]], None]:
     def define(build: Callable[..., JaggedTensor]) -> None:
+        CONSTRUCTORS[build.__name__] = build
         LIBRARY.define(f"{build.__name__}({arguments}, str source_hash) -> Tensor")
         LIBRARY.impl(build.__name__, internals.never_compiled(build), "CompositeImplicitAutograd")
 
@@ -36,23 +37,35 @@ def check_rank(name: str, tensor: Tensor, ndim: int) -> None:
         raise ValueError(f"{name} must have at least {ndim} dims, but has shape {tuple(tensor.shape)}")
 
 
+@_constructor("Tensor values, Tensor offsets, SymInt max_length")
+def wrap(values: Tensor, offsets: Tensor, max_length: int, _: str) -> JaggedTensor:
+    """The last step of each constructor, as torch.export records it."""
+    return wrap_shared(values, Frame(standard(values.dim()), Ragged.of(offsets, max_length, values.shape[0])))
+
+
+def _wrapped(values: Tensor, rows: Ragged, source_hash: str) -> JaggedTensor:
+    if torch.compiler.is_exporting():
+        return torch.ops.njt.wrap(values, rows.offsets, rows.max_length, source_hash)
+    return wrap_shared(values, Frame(standard(values.dim()), rows))
+
+
 @_constructor("Tensor values, Tensor lengths, SymInt? max_length")
-def from_lengths(values: Tensor, lengths: Tensor, max_length: int | None, _: str) -> JaggedTensor:
+def from_lengths(values: Tensor, lengths: Tensor, max_length: int | None, source_hash: str) -> JaggedTensor:
     check_rank("values", values, 1)
     rows = Ragged.from_lengths(lengths, values.device, rows=values.shape[0], max_length=max_length)
-    return wrap_shared(values, Frame(standard(values.dim()), rows))
+    return _wrapped(values, rows, source_hash)
 
 
 @_constructor("Tensor values, Tensor offsets, SymInt? max_length")
-def from_offsets(values: Tensor, offsets: Tensor, max_length: int | None, _: str) -> JaggedTensor:
+def from_offsets(values: Tensor, offsets: Tensor, max_length: int | None, source_hash: str) -> JaggedTensor:
     check_rank("values", values, 1)
     rows = Ragged.from_offsets(offsets, values.device, rows=values.shape[0], max_length=max_length)
-    return wrap_shared(values, Frame(standard(values.dim()), rows))
+    return _wrapped(values, rows, source_hash)
 
 
 @_constructor("Tensor padded, Tensor? lengths, Tensor? mask, bool left, Scalar? fill")
 def from_padded(
-    padded: Tensor, lengths: Tensor | None, mask: Tensor | None, left: bool, fill: Any, _: str
+    padded: Tensor, lengths: Tensor | None, mask: Tensor | None, left: bool, fill: Any, source_hash: str
 ) -> JaggedTensor:
     check_rank("padded", padded, 2)
     batch, width = padded.shape[:2]
@@ -70,7 +83,7 @@ def from_padded(
         rows = Ragged.from_lengths(lengths, padded.device, max_length=width if fill is None else None)
         rows = rows.with_max_length(torch.sym_max(rows.max_length, width))
     values = unpad(padded, rows.offsets, rows.rows, 0 if fill is None else fill, left)
-    return wrap(values, Frame(standard(values.dim()), rows))
+    return _wrapped(values, rows, source_hash)
 
 
 def _lengths_of_mask(mask: Tensor, padded: Tensor, left: bool) -> Tensor:

@@ -79,7 +79,8 @@ def contract(
         return _einsum(_Term(*operands[0]), _Term(*operands[1]), list(out)).tensor
     parts = _merged_labels(operands)
     (x, x_labels), (y, y_labels) = sorted(
-        (_unmerged(*each, parts) for each in operands), key=lambda each: _precedence(each[0], each[1], list(out))
+        (_unmerged(*each, parts) for each in operands),
+        key=lambda each: _precedence(each[0], each[1], list(out)),
     )
     kept = [part for label in out for part in _parts(label, parts)]
     result = _as_attention(x, x_labels, y, y_labels, kept)

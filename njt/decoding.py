@@ -64,7 +64,9 @@ def attention(
     return torch.ops.njt.attend(q, k, v, bias, scale, dropout, left, 0 if causal else right)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: Any, dropout: float, left: Any, right: Any) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: Any, dropout: float, left: Any, right: Any
+) -> Tensor:
     device = q.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         q, k, v = (

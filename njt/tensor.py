@@ -18,6 +18,8 @@ from njt.structure import Frame, Ragged
 
 Side = Literal["left", "right"]
 _ops = torch.ops.njt
+# The bodies of the ops that njt.construction defines.
+CONSTRUCTORS: dict[str, Any] = {}
 
 
 def _inner(dim: str, part: str) -> Any:
@@ -82,16 +84,12 @@ class JaggedTensor(Tensor):
 
         Lengths on a GPU are read back once, unless `max_length` is given.
         """
-        return _ops.from_lengths(
-            packing.as_tensor(values), packing.as_integers(lengths), max_length, SOURCE_HASH
-        )
+        return _construct("from_lengths", packing.as_tensor(values), packing.as_integers(lengths), max_length)
 
     @staticmethod
     def from_offsets(values: Any, offsets: Any, *, max_length: int | None = None) -> "JaggedTensor":
         """Cut `values (N, ...)` at offsets that run from 0 to N. Shares the values and copies the offsets."""
-        return _ops.from_offsets(
-            packing.as_tensor(values), packing.as_integers(offsets), max_length, SOURCE_HASH
-        )
+        return _construct("from_offsets", packing.as_tensor(values), packing.as_integers(offsets), max_length)
 
     @staticmethod
     def from_padded(
@@ -107,7 +105,7 @@ class JaggedTensor(Tensor):
         """
         lengths = None if lengths is None else packing.as_integers(lengths)
         mask = None if mask is None else packing.as_tensor(mask)
-        return _ops.from_padded(packing.as_tensor(padded), lengths, mask, _is_left(side), fill, SOURCE_HASH)
+        return _construct("from_padded", packing.as_tensor(padded), lengths, mask, _is_left(side), fill)
 
     @never_compiled
     def to_padded(self, value: Any = 0, *, max_length: int | None = None, side: Side = "right") -> Tensor:
@@ -234,6 +232,13 @@ def make(values: Tensor, frame: Frame, stride: Any = None) -> JaggedTensor:
     x = internals.make_wrapper(JaggedTensor, values, size, stride or twin_stride)
     x._values, x._frame, x._stride = values, frame, stride
     return x
+
+
+def _construct(name: str, *args: Any) -> JaggedTensor:
+    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+        # An exported graph cannot take a size that depends on data from inside a subclass. Show it the steps.
+        return CONSTRUCTORS[name](*args, SOURCE_HASH)
+    return getattr(_ops, name).default(*args, SOURCE_HASH)
 
 
 def _is_left(side: str) -> bool:

@@ -210,7 +210,8 @@ def test_the_disk_cache_does_not_outlive_the_source(monkeypatch):
         torch.compile(function, fullgraph=True)(torch.ones(5, 2), torch.tensor([2, 3]))
         return counters["aot_autograd"]["autograd_cache_miss"]
 
-    misses()
+    # The very first compilation of a process loads Inductor, and has a key of its own on torch 2.11.
+    misses(), misses()
     assert misses() == 0
     monkeypatch.setattr(njt.tensor, "SOURCE_HASH", uuid.uuid4().hex)
     assert misses() == 1

@@ -43,7 +43,9 @@ def reduction(names: str, *, indexed: bool = False) -> Callable[[Rule], Rule]:
             if axes == {"b", "t"} and columns is None and not indexed and not surely(x._values.shape[0] == 0):
                 result = op(unwrap(x), **_with_dims(given, [0, *old.value_dims(dims)]))
                 shape = [
-                    1 if dim in dims else size for dim, size in enumerate(x.shape) if keepdim or dim not in dims
+                    1 if dim in dims else size
+                    for dim, size in enumerate(x.shape)
+                    if keepdim or dim not in dims
                 ]
                 return map_tensors(lambda each: each.reshape(shape), result)
             arguments = {name: value for name, value in given.items() if name not in ("dim", "keepdim")}

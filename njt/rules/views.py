@@ -33,7 +33,9 @@ def _reshaped(x: JaggedTensor, values: Tensor, new: Layout) -> JaggedTensor:
     # The padded tensor could merge its axes in any other order than they are stored only if it were contiguous.
     reordered = new.merged and not new.axes.startswith("bt")
     claims = _claims_contiguity(x) or (reordered and is_contiguous(values.shape[1:], values.stride()[1:]))
-    return view_of(x, values, new, contiguous_strides(new.shape(x._frame.axis_sizes(values))) if claims else None)
+    return view_of(
+        x, values, new, contiguous_strides(new.shape(x._frame.axis_sizes(values))) if claims else None
+    )
 
 
 @rule("detach")
