@@ -147,6 +147,10 @@ def ignoring_overrides(function: Any) -> Callable[..., Any]:
     return copy
 
 
+def dynamo_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 @functools.cache
 def teach_dynamo(subclass: type[Any]) -> None:
     """Amend three things that Dynamo does with a subclass, for this one alone.

@@ -1,7 +1,6 @@
 """The JaggedTensor class. Its methods are ops, so that compilers and exporters can follow them."""
 
 import functools
-import sys
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
@@ -226,7 +225,7 @@ def make(values: Tensor, frame: Frame, stride: Any = None) -> JaggedTensor:
     """A wrapper that autograd knows nothing about. It reports the padded tensor's sizes and strides."""
     if values.requires_grad or internals.view_base(values) is not None:
         values = values.detach()
-    if type(values) is not Tensor and "torch._dynamo" in sys.modules:
+    if type(values) is not Tensor and internals.dynamo_is_loaded():
         internals.teach_dynamo(JaggedTensor)
     size, twin_stride = frame.geometry(values)
     x = internals.make_wrapper(JaggedTensor, values, size, stride or twin_stride)

@@ -56,7 +56,7 @@ def of_values(function: Callable[..., Any], x: JaggedTensor, *args: Any) -> Any:
     return function(x._values, *args)
 
 
-_WITH_HOOKS = {each: internals.ignoring_overrides(each) for each in (Tensor.backward, torch.autograd.grad)}
+_WITH_HOOKS = {each: internals.ignoring_overrides(each) for each in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)}
 
 
 @function_rule(*_WITH_HOOKS)

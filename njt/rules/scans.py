@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt import internals
 from njt.boundary import like, rows_of, unwrap, wrap
 from njt.cropping import fill_absent
 from njt.internals import Op
@@ -40,7 +41,7 @@ def softmax(op: Op, x: Any, dim: int, dtype: torch.dtype | None = None) -> Tenso
 
 @rule("_softmax _log_softmax")
 def internal_softmax(op: Op, x: JaggedTensor, dim: int, half_to_float: bool) -> Tensor:
-    public = aten.softmax.int if op is aten._softmax.default else aten.log_softmax.int
+    public = getattr(aten, internals.op_names(op)[0].removeprefix("_")).int
     return softmax(public, x, dim, torch.float32 if half_to_float else None)
 
 
