@@ -14,6 +14,7 @@ from njt_kernels.backends import backend
 _MARKERS = {
     "cuda": "needs a CUDA GPU",
     "interpreter": "runs Triton kernels in the interpreter",
+    "slow": "takes long, and runs only with -m slow",
     "targets": "compiles Triton kernels for GPUs that need not be present",
 }
 _RUNS = [
