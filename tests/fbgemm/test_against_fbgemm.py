@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import njt  # noqa: F401
-from tests.support.fbgemm_samples import SAMPLES, Draw, assert_same, with_gradients
+from tests.support.fbgemm_samples import NEED_WHOLE_OFFSETS, SAMPLES, Draw, assert_same, with_gradients
 from tests.support.movement import run_python
 
 pytest.importorskip("fbgemm_gpu")
@@ -20,8 +20,8 @@ WITH_GRADIENTS = [
 
 
 def draw(name, seed, dtype):
-    """FBGEMM takes loose offsets for one level only, and its softmax leaves unused rows uninitialised."""
-    if seed % 2 or name == "jagged_softmax":
+    """FBGEMM takes loose offsets for one level of some ops, and leaves unused softmax rows uninitialised."""
+    if seed % 2 or name in ("jagged_softmax", *NEED_WHOLE_OFFSETS):
         return Draw(seed, dtype=dtype)
     return Draw(seed, "loose", "cut", dtype=dtype, depth=1)
 

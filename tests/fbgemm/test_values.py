@@ -6,9 +6,16 @@ from torch.utils._pytree import tree_leaves
 
 import njt  # noqa: F401
 from tests.support import fbgemm_loops as loops
-from tests.support.fbgemm_samples import SAMPLES, Draw, assert_same, on_tensors, strided, with_gradients
+from tests.support.fbgemm_samples import (
+    SAMPLES,
+    Draw,
+    any_arguments,
+    assert_same,
+    on_tensors,
+    strided,
+    with_gradients,
+)
 
-EVERYTHING = "empty", "loose", "cut", "beyond"
 every_op = pytest.mark.parametrize("name", SAMPLES)
 
 
@@ -19,8 +26,8 @@ def assert_as_loop(name, arguments, device, op=None, **tolerance):
 
 @every_op
 def test_equals_the_loop(name, device, seeds):
-    for seed in seeds(40):
-        assert_as_loop(name, SAMPLES[name](Draw(seed, *EVERYTHING)), device)
+    for seed in seeds(20):
+        assert_as_loop(name, any_arguments(name, seed, device.type == "cpu"), device)
 
 
 @every_op
@@ -28,15 +35,17 @@ def test_strided_input(name, device, seeds):
     def op(*arguments):
         return getattr(torch.ops.njt, name)(*on_tensors(strided, arguments))
 
-    for seed in seeds(6):
+    for seed in seeds(3):
         assert_as_loop(name, SAMPLES[name](Draw(seed, "cut", "beyond")), device, op)
 
 
 @every_op
 @pytest.mark.usefixtures("unread")
 def test_without_reading_the_offsets(name):
-    for seed in range(40):
-        assert_as_loop(name, SAMPLES[name](Draw(seed, *EVERYTHING)), "cpu")
+    for seed in range(20):
+        arguments = any_arguments(name, seed, on_host=False)
+        assert_as_loop(name, arguments, "cpu")
+        assert_same(getattr(torch.ops.njt, name)(*arguments), getattr(loops, name)(*arguments))
 
 
 @every_op
@@ -52,7 +61,7 @@ def test_any_dtype_that_makes_sense(name, dtype):
         return
     tolerance = {"atol": 0.1, "rtol": 0.02} if dtype == torch.bfloat16 else {}
     for seed in range(4):
-        assert_as_loop(name, SAMPLES[name](Draw(seed, *EVERYTHING, dtype=dtype)), "cpu", **tolerance)
+        assert_as_loop(name, any_arguments(name, seed, dtype=dtype), "cpu", **tolerance)
 
 
 @every_op

@@ -10,6 +10,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.support import fbgemm_loops as loops
 
 SAMPLES = {}
+# Where the host does not know the offsets, those of these ops must run from 0 to the number of rows.
+NEED_WHOLE_OFFSETS = (
+    "jagged_dense_elementwise_add_jagged_output",
+    "jagged_dense_dense_elementwise_add_jagged_output",
+    "jagged_dense_elementwise_mul",
+)
 
 
 class Draw:
@@ -253,6 +259,12 @@ def _jagged_bmm(d):
 def _vector_product(d):
     (offsets, rows), heads = d.offsets(), d.random.randint(1, 3)
     return d.values((len(offsets) - 1) * heads, d.size(7)), d.values(rows, heads * d.size()), offsets
+
+
+def any_arguments(name, seed, on_host=True, **options):
+    """Any valid arguments of an op."""
+    loose = ["loose"] * (on_host or name not in NEED_WHOLE_OFFSETS)
+    return SAMPLES[name](Draw(seed, "empty", "cut", "beyond", *loose, **options))
 
 
 def on_tensors(function, arguments):

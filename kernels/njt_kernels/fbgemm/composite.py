@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,7 @@ def composite(signature: str, *, also: str | None = None) -> Callable[[F], F]:
     def define(function: F) -> F:
         for name in filter(None, (function.__name__, also)):
             LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
-            LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+            LIBRARY.impl(name, internals.never_compiled(function), "CompositeImplicitAutograd")
         return function
 
     return define
@@ -31,6 +32,11 @@ def composite(signature: str, *, also: str | None = None) -> Callable[[F], F]:
 def is_running(tensor: Tensor) -> bool:
     """Whether `tensor` has entries, and no graph is being recorded that would keep a choice made on them."""
     return checks.has_data(tensor) and not internals.is_recording()
+
+
+def known_entries(offsets: Tensor) -> np.ndarray | None:
+    """The offsets on the host, if that takes no read from a device and a choice may rest on them."""
+    return metadata.known_host_offsets(offsets) if is_running(offsets) else None
 
 
 def last_entry(offsets: Tensor) -> Any:

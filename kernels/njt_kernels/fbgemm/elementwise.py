@@ -21,6 +21,11 @@ def _check_operands(op: str, x: Tensor, offsets: Sequence[Tensor], *padded: Tens
         check_dims(op, "y", y, x.dim() + len(offsets))
 
 
+def _levels(op: str, x: Tensor, offsets: Sequence[Tensor]) -> list[Window]:
+    """FBGEMM takes no spare rows here either, and moving the rows would triple the work."""
+    return windows(op, offsets, x.shape[0], x.device, movable=False)
+
+
 def _combine(x: Tensor, levels: Sequence[Window], y: Tensor, how: str) -> Tensor:
     *outer, last = levels
     y = unpad_levels(y, outer)
@@ -45,7 +50,7 @@ def jagged_dense_elementwise_add_jagged_output(
     """The values of `x + y`, and the offsets. Rows that `y` is too short for stay as they are."""
     op = "jagged_dense_elementwise_add_jagged_output"
     _check_operands(op, x_values, x_offsets, y)
-    return _combine(x_values, windows(op, x_offsets, x_values.shape[0], x_values.device), y, "add"), x_offsets
+    return _combine(x_values, _levels(op, x_values, x_offsets), y, "add"), x_offsets
 
 
 @composite("(Tensor x_values, Tensor[] x_offsets, Tensor y_0, Tensor y_1) -> (Tensor, Tensor[])")
@@ -55,7 +60,7 @@ def jagged_dense_dense_elementwise_add_jagged_output(
     """The values of `(x + y_0) + y_1`, and the offsets."""
     op = "jagged_dense_dense_elementwise_add_jagged_output"
     _check_operands(op, x_values, x_offsets, y_0, y_1)
-    levels = windows(op, x_offsets, x_values.shape[0], x_values.device)
+    levels = _levels(op, x_values, x_offsets)
     return _combine(_combine(x_values, levels, y_0, "add"), levels, y_1, "add"), x_offsets
 
 
@@ -74,5 +79,5 @@ def jagged_dense_elementwise_mul(
     """The values of `x * y`, and the offsets. Rows that `y` is too short for are zero, even infinite ones."""
     op = "jagged_dense_elementwise_mul"
     _check_operands(op, x_values, x_offsets, y)
-    levels = windows(op, x_offsets, x_values.shape[0], x_values.device)
+    levels = _levels(op, x_values, x_offsets)
     return _combine(keep_rows(x_values, _has_slot(levels, y)), levels, y, "mul"), x_offsets

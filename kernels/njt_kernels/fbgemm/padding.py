@@ -3,13 +3,28 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from njt_kernels import checks, elements
 from njt_kernels.elements import Scalar
-from njt_kernels.fbgemm.composite import composite, last_entry
-from njt_kernels.fbgemm.windows import Window, check_level, check_levels, check_padded, windows
+from njt_kernels.fbgemm.composite import composite, is_running, known_entries, last_entry
+from njt_kernels.fbgemm.windows import Window, check_level, check_levels, check_padded, window, windows
+from njt_kernels.ops.integers import checked_entries
+from njt_kernels.ops.offsets import copy_offsets
 from njt_kernels.ops.padding import pad, unpad
+
+
+def _pad_level(op: str, values: Tensor, offsets: Tensor, length: int, fill: Scalar) -> Tensor:
+    total = values.shape[0]
+    if values.requires_grad or known_entries(offsets) is not None:
+        rows = window(op, offsets, total, values.device)
+        return pad(rows.enter(values, fill), rows.offsets, length, fill)
+    # Two more sequences take any spare rows. That moves none, but its gradient would copy the padded tensor.
+    check_level(op, offsets)
+    checked = checked_entries(offsets, 0, total, True, op, "offsets")
+    extended = torch.cat([checked.new_zeros(1), checked, checked.new_full((1,), total)])
+    return pad(values, copy_offsets(extended, values.device, total), length, fill)[1:-1]
 
 
 @composite(
@@ -31,9 +46,8 @@ def jagged_to_padded_dense(
     ):
         padding_value = int(padding_value)
     elements.check_scalar(op, padding_value, values.dtype)
-    levels = windows(op, offsets, values.shape[0], values.device)
-    for level, length in zip(reversed(levels), reversed(max_lengths), strict=True):
-        values = pad(level.enter(values, padding_value), level.offsets, length, padding_value)
+    for level, length in zip(reversed(offsets), reversed(max_lengths), strict=True):
+        values = _pad_level(op, values, level, length, padding_value)
     return values
 
 
@@ -65,6 +79,8 @@ def dense_to_jagged_forward(dense: Tensor, x_offsets: Sequence[Tensor], total_L:
     check_padded(op, "dense", dense, x_offsets)
     if total_L is None:
         check_level(op, x_offsets[-1])
+        if is_running(x_offsets[-1]) and known_entries(x_offsets[-1]) is None:
+            x_offsets = [*x_offsets[:-1], x_offsets[-1].cpu()]
         total_L = last_entry(x_offsets[-1])
     checks.check_size(op, "total_L, by default the last offset,", total_L)
     return unpad_levels(dense, windows(op, x_offsets, total_L, dense.device))

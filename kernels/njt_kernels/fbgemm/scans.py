@@ -37,7 +37,7 @@ def asynchronous_exclusive_cumsum(t_in: Tensor) -> Tensor:
 
 @composite("(Tensor offsets, SymInt range_size) -> Tensor")
 def offsets_range(offsets: Tensor, range_size: int) -> Tensor:
-    """Each element's position in its segment. `offsets` holds the starts, and `range_size` is the last end."""
+    """Each element's position in its segment. `offsets` holds the starts, and `range_size` the last end."""
     check_integers("offsets_range", "offsets", offsets)
     checks.check_size("offsets_range", "range_size", range_size)
     ends = torch.cat([offsets.long(), offsets.new_full((1,), range_size, dtype=torch.int64)])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from njt_kernels import checks, internals, metadata
 from njt_kernels.elements import Scalar
-from njt_kernels.fbgemm.composite import is_running
+from njt_kernels.fbgemm.composite import is_running, known_entries
 from njt_kernels.ops.integers import checked_entries
 from njt_kernels.ops.offsets import check_integers, copy_offsets, row_index
 from njt_kernels.reference.padding import over_rows
@@ -88,30 +88,33 @@ def keep_rows(values: Tensor, kept: Tensor | None, fill: Scalar = 0) -> Tensor:
     return torch.where(over_rows(kept, values.dim()), values, values.new_full((), fill))
 
 
-def window(op: str, offsets: Tensor, total: int, device: torch.device) -> Window:
-    """Check that `offsets` rise within `total` rows on `device`, or leave that to the primitives."""
+def window(op: str, offsets: Tensor, total: int, device: torch.device, movable: bool = True) -> Window:
+    """Check that `offsets` rise within `total` rows on `device`, or leave that to the primitives.
+
+    Unless the rows are `movable`, offsets that the host does not know must run from 0 to `total`.
+    """
     check_level(op, offsets)
-    host = metadata.known_host_offsets(offsets) if is_running(offsets) else None
-    if host is not None and host[0] == 0 and host[-1] == total:
+    host = known_entries(offsets)
+    is_whole = not movable if host is None else host[0] == 0 and host[-1] == total
+    if is_whole:
         return Window(plain_offsets(offsets, device), total, total)
     checked = checked_entries(offsets, 0, total, True, op, "offsets")
-    if host is not None:
-        return Window(
-            copy_offsets(checked - checked[0], device), int(host[-1] - host[0]), total, int(host[0])
-        )
-    checked = checked.to(device)
     shifted = checked - checked[0]
+    if host is not None:
+        return Window(copy_offsets(shifted, device), int(host[-1] - host[0]), total, int(host[0]))
     if (offsets.shape[0] == 1) is True:
-        return Window(shifted, 0, total)
-    stretched = copy_offsets(torch.cat([shifted[:-1], shifted.new_full((1,), total)]), None, total)
+        return Window(copy_offsets(shifted, device), 0, total)
+    stretched = copy_offsets(torch.cat([shifted[:-1], shifted.new_full((1,), total)]), device, total)
     return UnreadWindow(stretched, total, total, checked[0], shifted[-1])
 
 
-def windows(op: str, levels: Sequence[Tensor], total: int, device: torch.device) -> list[Window]:
+def windows(
+    op: str, levels: Sequence[Tensor], total: int, device: torch.device, movable: bool = True
+) -> list[Window]:
     """A window for each level of offsets, outermost first. A level's rows are the next one's sequences."""
     found: list[Window] = []
     for offsets in reversed(levels):
-        found.insert(0, window(op, offsets, total, device))
+        found.insert(0, window(op, offsets, total, device, movable))
         total = offsets.shape[0] - 1
     return found
 
