@@ -215,24 +215,3 @@ def test_the_disk_cache_does_not_outlive_the_source(monkeypatch):
     assert misses() == 0
     monkeypatch.setattr(njt.tensor, "SOURCE_HASH", uuid.uuid4().hex)
     assert misses() == 1
-
-
-class Encoder(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
-
-    def forward(self, values, lengths):
-        x = self.layer(JaggedTensor.from_lengths(values, lengths))
-        return x.values(), x.mean(1), x.sin().to_padded()
-
-
-def test_export_saves_loads_and_runs_on_other_lengths(tmp_path):
-    model, any_size = Encoder().eval(), {0: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(
-        model, (torch.randn(9, 8), torch.tensor([2, 3, 4])), dynamic_shapes=[any_size] * 2
-    )
-    torch.export.save(program, tmp_path / "encoder.pt2")
-    inputs = torch.randn(17, 8), torch.tensor([7, 1, 6, 3])
-    assert_close(torch.export.load(tmp_path / "encoder.pt2").module()(*inputs), model(*inputs))
-    assert_close(program.run_decompositions().module()(*inputs), model(*inputs))

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from njt_kernels import fingerprint
 from tests.support.fbgemm_samples import NEED_WHOLE_OFFSETS, assert_same, on_tensors, with_gradients
-from tests.support.movement import no_host_reads
+from tests.support.movement import no_host_reads, run_python
 from tests.support.primitive_samples import REGISTERED, arguments_of
 
 every_op = pytest.mark.parametrize("name", REGISTERED)
@@ -176,3 +176,15 @@ def test_the_disk_cache_does_not_outlive_the_source(monkeypatch):
     version = uuid.uuid4().hex
     monkeypatch.setattr(fingerprint, "source_hash", lambda *packages: version)
     assert (misses(), misses()) == (1, 0)
+
+
+@pytest.mark.slow
+def test_the_first_graph_of_a_process_has_the_source_in_its_key():
+    code = (
+        "import torch, njt, njt_kernels.fingerprint\n"
+        "njt_kernels.fingerprint.source_hash = lambda *packages: {!r}\n"
+        "torch.compile(lambda t: torch.ops.njt.asynchronous_complete_cumsum(t))(torch.tensor([2, 3]))\n"
+        "print(torch._dynamo.utils.counters['aot_autograd']['autograd_cache_miss'])"
+    )
+    old, new = uuid.uuid4().hex, uuid.uuid4().hex
+    assert [run_python(code.format(each)).stdout for each in (old, old, new)] == ["1\n", "0\n", "1\n"]

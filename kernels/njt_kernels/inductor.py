@@ -19,16 +19,20 @@ def prepare() -> None:
     """Register with Inductor if it is in use. Fakes call this: they run before it compiles their op."""
     if "torch._inductor.compile_fx" in sys.modules:
         _register()
+    # A process's first graph is looked up in the cache before any fake sees the compiler imported.
+    if "torch._dynamo" in sys.modules:
         _key_caches_by_source()
 
 
 def _key_caches_by_source() -> None:
     """A cached graph holds an op's gradient and decomposition, though its key has only the op's name.
 
-    This setting is part of every key, and from torch 2.13 each thread has its own.
+    This setting is part of every key, and from torch 2.13 each thread has its own. A change in place would
+    go unnoticed.
     """
-    keys = importlib.import_module("torch._inductor.config").unsafe_marked_cacheable_functions
-    keys["torch.ops.njt"] = fingerprint.source_hash(fingerprint.PACKAGE)
+    config: Any = importlib.import_module("torch._inductor.config")
+    ours = {"torch.ops.njt": fingerprint.source_hash(fingerprint.PACKAGE)}
+    config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | ours
 
 
 @functools.cache
