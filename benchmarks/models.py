@@ -33,7 +33,9 @@ def _gradients(loss: Callable[[], Tensor], model: torch.nn.Module) -> harness.Ca
 
 def _report_memory(work: str, measure: Callable[[Any], int], calls: dict[str, Any]) -> None:
     sizes = {name: measure(call) for name, call in calls.items()}
-    figures = "; ".join(f"{name} {size / 1e6:.0f} MB ({size / sizes['njt']:.1f}x)" for name, size in sizes.items())
+    figures = "; ".join(
+        f"{name} {size / 1e6:.0f} MB ({size / sizes['njt']:.1f}x)" for name, size in sizes.items()
+    )
     print(f"{work}: {figures}", file=sys.stderr)
 
 
@@ -74,12 +76,16 @@ def _minilm(device: torch.device) -> Iterator[Case]:
 
     @torch.inference_mode()
     def embed(function: Callable[..., Tensor], size: int = 64, sequences: Any = tokens) -> Tensor:
-        return torch.cat([function(sequences[start : start + size]) for start in range(0, len(sequences), size)])
+        return torch.cat(
+            [function(sequences[start : start + size]) for start in range(0, len(sequences), size)]
+        )
 
     ours, padding = functools.partial(embed, jagged), functools.partial(embed, padded)
     if not (ours() - padding()).abs().max() <= 1e-4:
         raise AssertionError("the embeddings differ by more than 1e-4")
-    _report_memory("MiniLM, peak", lambda call: main_job.peak_memory(call, device), {"njt": ours, "padding": padding})
+    _report_memory(
+        "MiniLM, peak", lambda call: main_job.peak_memory(call, device), {"njt": ours, "padding": padding}
+    )
     peers = {
         "padding": padding,
         "sorted": lambda: embed(padded, 64, [tokens[i] for i in by_length])[by_length.argsort()],
@@ -105,7 +111,9 @@ def _llama(device: torch.device) -> Iterator[Case]:
     losses = {
         "njt": lambda: model(ids, labels=ids).loss,
         "padding": lambda: model(dense, mask, labels=labels).loss,
-        "rewritten": lambda: rewrites.llama_loss(model, packed, positions, rewrites.attention_in_a_loop(lengths)),
+        "rewritten": lambda: rewrites.llama_loss(
+            model, packed, positions, rewrites.attention_in_a_loop(lengths)
+        ),
     }
     _report_memory("Llama, activations", lambda loss: _saved_for_backward(loss, model), losses)
     steps, shape = {name: _gradients(loss, model) for name, loss in losses.items()}, f"{batch} x {longest}"
@@ -113,18 +121,30 @@ def _llama(device: torch.device) -> Iterator[Case]:
     if device.type == "cpu":
         compiled = torch.compile(model, fullgraph=True)
         ours = _gradients(lambda: compiled(ids, labels=ids).loss, model)
-        yield Case("Llama step, compiled", f"{shape}, a fifth real", ours, {"rewritten": steps["rewritten"]}, target=1)
+        yield Case(
+            "Llama step, compiled",
+            f"{shape}, a fifth real",
+            ours,
+            {"rewritten": steps["rewritten"]},
+            target=1,
+        )
 
     full = torch.randint(1, 2048, (batch // 4, longest), device=device)
-    steps = [_gradients(lambda x=x: model(x, labels=x).loss, model) for x in (JaggedTensor.from_padded(full), full)]
-    yield Case("Llama step", f"{batch // 4} x {longest}, no padding", steps[0], {"dense": steps[1]}, target=0.95)
+    steps = [
+        _gradients(lambda x=x: model(x, labels=x).loss, model) for x in (JaggedTensor.from_padded(full), full)
+    ]
+    yield Case(
+        "Llama step", f"{batch // 4} x {longest}, no padding", steps[0], {"dense": steps[1]}, target=0.95
+    )
 
 
 def _attention_by_hand(device: torch.device) -> Iterator[Case]:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
         future = torch.ones(q.size(2), q.size(2), dtype=torch.bool, device=device).triu(1)
-        return ((q @ k.mT * q.size(3) ** -0.5).masked_fill(future, -torch.inf).softmax(-1) @ v).transpose(1, 2)
+        return ((q @ k.mT * q.size(3) ** -0.5).masked_fill(future, -torch.inf).softmax(-1) @ v).transpose(
+            1, 2
+        )
 
     for batch, longest, heads, width in ((32, 256, 4, 64), (64, 128, 8, 32)):
         batch *= 1 if device.type == "cpu" else 32
@@ -134,7 +154,10 @@ def _attention_by_hand(device: torch.device) -> Iterator[Case]:
         padded = [jagged.with_values(each).to_padded().detach().requires_grad_() for each in rows]
         weights = jagged.with_values(torch.randn_like(rows[0]))
         # Causal queries never see the padding, so the padded code needs no other mask.
-        inputs = {"njt": ([jagged.with_values(each) for each in rows], weights), "padding": (padded, weights.to_padded())}
+        inputs = {
+            "njt": ([jagged.with_values(each) for each in rows], weights),
+            "padding": (padded, weights.to_padded()),
+        }
         losses = {name: functools.partial(attend, *each) for name, (each, _) in inputs.items()}
         shape = f"{batch} x {longest}, {heads} heads of {width}, a fifth real"
         _report_memory(f"attention by hand, {shape}, activations", _saved_for_backward, losses)
@@ -149,14 +172,30 @@ def _attention_by_hand(device: torch.device) -> Iterator[Case]:
 def _compiled_encoder(device: torch.device) -> Iterator[Case]:
     model = rewrites.Encoder(width=768, heads=12, layers=4).to(device, torch.bfloat16)
     lengths = _fifth_real(256, 512)
-    x = JaggedTensor.from_lengths(torch.randn(sum(lengths), 768, dtype=torch.bfloat16, device=device), lengths)
+    x = JaggedTensor.from_lengths(
+        torch.randn(sum(lengths), 768, dtype=torch.bfloat16, device=device), lengths
+    )
     dense, mask = x.to_padded(), x.mask()
-    nested = torch.nested.nested_tensor_from_jagged(x.values(), x.offsets(), None, 1, min(lengths), max(lengths))
+    nested = torch.nested.nested_tensor_from_jagged(
+        x.values(), x.offsets(), None, 1, min(lengths), max(lengths)
+    )
     on_rows = torch.compile(lambda x: model(x).values().float().square().sum())
-    on_padded = torch.compile(lambda: (model(dense, mask[:, None, None]).float().square().sum(2) * mask).sum())
-    peers = {"padding": _gradients(on_padded, model), "torch.nested": _gradients(lambda: on_rows(nested), model)}
+    on_padded = torch.compile(
+        lambda: (model(dense, mask[:, None, None]).float().square().sum(2) * mask).sum()
+    )
+    peers = {
+        "padding": _gradients(on_padded, model),
+        "torch.nested": _gradients(lambda: on_rows(nested), model),
+    }
     ours = _gradients(lambda: on_rows(x), model)
-    yield Case("encoder step, compiled", "256 x 512 x 768 bfloat16, a fifth real", ours, peers, target=1.3, tolerance=0.05)
+    yield Case(
+        "encoder step, compiled",
+        "256 x 512 x 768 bfloat16, a fifth real",
+        ours,
+        peers,
+        target=1.3,
+        tolerance=0.05,
+    )
 
 
 def cases(device: torch.device) -> Iterator[Case]:

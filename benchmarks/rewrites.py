@@ -15,7 +15,9 @@ Attend = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
 def attention_in_a_loop(lengths: list[int]) -> Attend:
     def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
         parts = zip(*(each.transpose(0, 1)[None].split(lengths, 2) for each in (q, k, v)), strict=True)
-        return torch.cat([F.scaled_dot_product_attention(*each, is_causal=causal)[0].transpose(0, 1) for each in parts])
+        return torch.cat(
+            [F.scaled_dot_product_attention(*each, is_causal=causal)[0].transpose(0, 1) for each in parts]
+        )
 
     return attend
 
@@ -29,7 +31,11 @@ def pack(sequences: list[list[int]], device: torch.device) -> tuple[Tensor, Tens
 
 def bert(model: Any, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
     tables, heads = model.embeddings, model.config.num_attention_heads
-    x = tables.word_embeddings(ids) + tables.token_type_embeddings.weight[0] + tables.position_embeddings(positions)
+    x = (
+        tables.word_embeddings(ids)
+        + tables.token_type_embeddings.weight[0]
+        + tables.position_embeddings(positions)
+    )
     x = tables.LayerNorm(x)
     for layer in model.encoder.layer:
         own = layer.attention.self
@@ -50,7 +56,9 @@ def llama_loss(model: Any, ids: Tensor, positions: Tensor, attend: Attend) -> Te
 
     for layer in body.layers:
         own, normed = layer.self_attn, layer.input_layernorm(x)
-        q, k, v = (each(normed).unflatten(1, (-1, own.head_dim)) for each in (own.q_proj, own.k_proj, own.v_proj))
+        q, k, v = (
+            each(normed).unflatten(1, (-1, own.head_dim)) for each in (own.q_proj, own.k_proj, own.v_proj)
+        )
         x = x + own.o_proj(attend(rotated(q), rotated(k), v, True).flatten(1))
         x = x + layer.mlp(layer.post_attention_layernorm(x))
     targets = ids.masked_fill(positions == 0, -100).roll(-1)
@@ -69,7 +77,10 @@ class Encoder(nn.Module):
                     **{name: nn.Linear(width, width) for name in ("q", "k", "v", "out")},
                     "norm": nn.LayerNorm(width),
                     "mlp": nn.Sequential(
-                        nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+                        nn.LayerNorm(width),
+                        nn.Linear(width, 4 * width),
+                        nn.GELU(),
+                        nn.Linear(4 * width, width),
                     ),
                 }
             )

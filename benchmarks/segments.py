@@ -98,6 +98,7 @@ class Batch:
             {name: bind(peer, self.values) for name, peer in peers.items() if callable(peer)},
             harness.copy_limit(passes * self.values.nbytes, self.device),
             target=2 if self.device.type == "cuda" else 0.9,
+            target_above=0 if self.device.type == "cuda" else 200e-6,
             # Peers add long segments up one row at a time, in the dtype of the values.
             tolerance=0.1 if self.values.itemsize < 4 else 1e-3,
         )

@@ -33,7 +33,9 @@ def _identity(device: torch.device) -> Tensor:
 
 def _pair(values: Tensor, lengths: Tensor) -> tuple[JaggedTensor, Tensor]:
     x = JaggedTensor.from_lengths(values, lengths)
-    return x, torch.nested.nested_tensor_from_jagged(values, x.offsets(), None, 1, int(lengths.min()), x.max_length)
+    return x, torch.nested.nested_tensor_from_jagged(
+        values, x.offsets(), None, 1, int(lengths.min()), x.max_length
+    )
 
 
 def _plain(function: Callable[[Any], Any]) -> Callable[[Any], Tensor]:
@@ -44,7 +46,9 @@ def _plain(function: Callable[[Any], Any]) -> Callable[[Any], Tensor]:
     return run
 
 
-def _features(x: JaggedTensor, nested: Any) -> dict[str, tuple[Callable[[Any], Any], dict[str, harness.Call]]]:
+def _features(
+    x: JaggedTensor, nested: Any
+) -> dict[str, tuple[Callable[[Any], Any], dict[str, harness.Call]]]:
     """Each feature on a JaggedTensor, and its peers."""
     dense, lengths, offsets = torch.randn(x.shape, dtype=x.dtype, device=x.device), x.lengths(), x.offsets()
     padded, mask, index = x.to_padded(), x.mask(), torch.randperm(x.size(0), device=x.device)
@@ -57,10 +61,19 @@ def _features(x: JaggedTensor, nested: Any) -> dict[str, tuple[Callable[[Any], A
 
     return {
         "pad": (lambda x: x.to_padded(), {"torch.nested": lambda: nested.to_padded_tensor(0)}),
-        "unpad": (lambda x: JaggedTensor.from_padded(dense, lengths), {"torch.nested": unpadded, "torch": lambda: dense[mask]}),
-        "add dense": (lambda x: x + dense, {"torch.nested": added, "torch": lambda: x.values() + dense[mask]}),
+        "unpad": (
+            lambda x: JaggedTensor.from_padded(dense, lengths),
+            {"torch.nested": unpadded, "torch": lambda: dense[mask]},
+        ),
+        "add dense": (
+            lambda x: x + dense,
+            {"torch.nested": added, "torch": lambda: x.values() + dense[mask]},
+        ),
         "index select": (lambda x: x.index_select(0, index), {"padding": lambda: padded[index][mask[index]]}),
-        "sum": (lambda x: x.sum(1), {"torch.nested": lambda: nested.sum(1), "padding": lambda: padded.sum(1)}),
+        "sum": (
+            lambda x: x.sum(1),
+            {"torch.nested": lambda: nested.sum(1), "padding": lambda: padded.sum(1)},
+        ),
         "softmax": (lambda x: x.softmax(1), {"torch.nested": lambda: nested.softmax(1).values()}),
         "cumsum": (lambda x: x.cumsum(1), {"padding": lambda: padded.cumsum(1, dtype=torch.float32)[mask]}),
     }

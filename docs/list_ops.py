@@ -21,7 +21,9 @@ forms of any op here. An op raises where it would mix the rows of different sequ
 def text() -> str:
     names = collections.defaultdict(set)
     # Of the function rules, only these add an op. The others are short cuts, or about metadata.
-    functions = {name: independent.by_length for each in independent.SIZED_IN_PYTHON.values() for name in each.split()}
+    functions = {
+        name: independent.by_length for each in independent.SIZED_IN_PYTHON.values() for name in each.split()
+    }
     for name, rule in {**functions, **routing.RULES}.items():
         if not name.startswith(("_", "njt::", "sym_")) and not name.endswith("_backward"):
             names[inspect.getmodule(getattr(rule, "func", rule))].add(name.partition(".")[0])

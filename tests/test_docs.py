@@ -45,8 +45,34 @@ def run_tutorial(name, *arguments, cwd, launcher=()):
 
 def test_the_main_job_on_a_file_saved_on_windows(tmp_path):
     pytest.importorskip("transformers")
-    text = "\ufeffOne caf\u00e9.\r\n\r\nA second paragraph,\r\nwhich is longer.\r\n \r\n" + "Very long. " * 200
+    text = (
+        "\ufeffOne caf\u00e9.\r\n\r\nA second paragraph,\r\nwhich is longer.\r\n \r\n" + "Very long. " * 200
+    )
     (tmp_path / "text.txt").write_bytes(text.encode())
     output = run_tutorial("2_pretrained_encoder.py", "text.txt", cwd=tmp_path)
     assert output.startswith("3 paragraphs")
     assert float(re.search(r"differ by at most (\S+)\.$", output)[1]) < 1e-4
+
+
+def test_the_basics(tmp_path):
+    assert "means: [1.5, 3.0, 5.0]" in run_tutorial("1_basics.py", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_training_a_gpt(processes, tmp_path):
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2".split()
+    output = run_tutorial("3_train_gpt.py", "--steps", 10, cwd=tmp_path, launcher=torchrun * (processes - 1))
+    padded, jagged = map(float, re.findall(r"loss (\S+) after", output))
+    assert padded == pytest.approx(jagged, abs=0.01)
+    assert jagged < 5
+    assert "\nA class definition is " in output
+    assert (tmp_path / "loss.png").exists()
+
+
+def test_the_recommender(tmp_path):
+    assert int(re.search(r"(\d+)%$", run_tutorial("4_recommender.py", cwd=tmp_path))[1]) > 85
+
+
+def test_adding_an_op(tmp_path):
+    pytest.importorskip("triton")
+    assert "agree" in run_tutorial("5_add_an_op.py", cwd=tmp_path)

@@ -45,7 +45,9 @@ def embed_jagged(model, tokenizer, texts):
 def paragraphs(text):
     """Blank lines separate paragraphs. A text with none has a paragraph on each line."""
     parts = re.split(r"\n\s*\n", text.strip())
-    return [" ".join(each.split()) for each in (parts if len(parts) > 1 else text.splitlines()) if each.strip()]
+    return [
+        " ".join(each.split()) for each in (parts if len(parts) > 1 else text.splitlines()) if each.strip()
+    ]
 
 
 def python_documentation(count=256):
@@ -74,7 +76,9 @@ def read_texts():
     if arguments.batch_size < 1:
         parser.error("the batch size must be at least 1")
     try:
-        texts = paragraphs(arguments.file.read_text("utf-8-sig")) if arguments.file else python_documentation()
+        texts = (
+            paragraphs(arguments.file.read_text("utf-8-sig")) if arguments.file else python_documentation()
+        )
     except (OSError, UnicodeError) as error:
         parser.error(f"cannot read {arguments.file} as UTF-8 text: {error}")
     if not texts:
@@ -87,9 +91,15 @@ def main():
     texts, size = read_texts()
     batches = [texts[start : start + size] for start in range(0, len(texts), size)]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL).to(device).eval()
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(MODEL),
+        AutoModel.from_pretrained(MODEL).to(device).eval(),
+    )
 
-    lengths = [[len(ids) for ids in tokenizer(each, truncation=True, max_length=MAX_TOKENS)["input_ids"]] for each in batches]
+    lengths = [
+        [len(ids) for ids in tokenizer(each, truncation=True, max_length=MAX_TOKENS)["input_ids"]]
+        for each in batches
+    ]
     real, slots = sum(map(sum, lengths)), [len(each) * max(each) for each in lengths]
     largest = batches[slots.index(max(slots))]
     print(f"{len(texts)} paragraphs, {real} tokens. Padded, {real / sum(slots):.0%} of the batches is real.")
@@ -100,12 +110,16 @@ def main():
         embed(model, tokenizer, largest)
         memory = peak_memory(lambda: embed(model, tokenizer, largest), device)  # noqa: B023
         start = time.perf_counter()
-        embeddings[name] = torch.cat([embed(model, tokenizer, each).cpu() for each in tqdm(batches, name, leave=False)])
+        embeddings[name] = torch.cat(
+            [embed(model, tokenizer, each).cpu() for each in tqdm(batches, name, leave=False)]
+        )
         seconds[name] = time.perf_counter() - start
         print(f"{name}: {seconds[name]:6.2f} s, {memory / 1e6:5.0f} MB at the peak of the largest batch")
 
     difference = (embeddings["jagged"] - embeddings["padded"]).abs().max().item()
-    print(f"{seconds['padded'] / seconds['jagged']:.1f}x faster. The embeddings differ by at most {difference:.1e}.")
+    print(
+        f"{seconds['padded'] / seconds['jagged']:.1f}x faster. The embeddings differ by at most {difference:.1e}."
+    )
     if not difference <= 1e-4:
         raise SystemExit("The embeddings disagree.")
 

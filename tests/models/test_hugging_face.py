@@ -161,3 +161,15 @@ def test_a_whole_model_compiles_once_with_no_graph_break(head, kind):
         assert_close(found.logits.values(), expected.logits.values(), rtol=1e-4, atol=1e-4)
         assert_same_gradients(found.loss, expected.loss, list(model.parameters()), rtol=1e-3, atol=1e-4)
     assert counter.frame_count == 1
+
+
+def test_pretrained_distilgpt2():
+    transformers = pytest.importorskip("transformers")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    tokens = tokenizer(["Hello", "Padding wastes most of a batch of uneven texts.", "It need not."])[
+        "input_ids"
+    ]
+    with torch.inference_mode():
+        expected = [model(torch.tensor([each])).logits[0] for each in tokens]
+        assert_close(list(model(JaggedTensor(tokens)).logits.unbind()), expected, rtol=1e-4, atol=1e-3)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 from numpy import ndarray
 from torch import Tensor
 
-from njt_kernels import elements
+from njt_kernels import elements, metadata
 from njt_kernels.numba import pieces, runtime, simd
 from njt_kernels.numba.pieces import NARROW, number, rows_in, rows_of, segments_from
 from njt_kernels.numba.runtime import loop
@@ -18,17 +19,35 @@ from njt_kernels.reference.reduce import identity
 _STEP = 16
 # Rows this wide are summed faster in the order in which they lie.
 _WIDE = 512
+_BAG_WIDTH, _BAG_LENGTH = 16, 1024
 
 
 def segment_reduce(values: Tensor, offsets: Tensor, op: str) -> Tensor:
     if not pieces.covers(values):
         return NotImplemented
+    if op == "sum" and _suits_bags(values, offsets):
+        return _sum_as_bags(values, offsets)
     out = runtime.empty((offsets.shape[0] - 1, *values.shape[1:]), elements.accumulator(values.dtype))
     totals = rows_of(out)
     fold_segments(rows_of(values), offsets, "sum" if op == "mean" else op, identity(op, values.dtype), totals)
     if op == "mean":
         out.view(totals.shape).div_(offsets.diff()[:, None])
     return out.to(values.dtype)
+
+
+def _suits_bags(values: Tensor, offsets: Tensor) -> bool:
+    """torch's embedding bags sum wide rows as fast as memory gives them, but one after another, in float32."""
+    wide = values.dtype in (torch.float32, torch.bfloat16) and values.numel() >= _BAG_WIDTH * values.shape[0]
+    return wide and values.is_contiguous() and (metadata.known_longest(offsets) or 0) <= _BAG_LENGTH
+
+
+def _sum_as_bags(values: Tensor, offsets: Tensor) -> Tensor:
+    rows = values.shape[0]
+    every_row = metadata.cached(offsets, "every row", lambda: torch.arange(rows, device="cpu"))
+    sums = torch.embedding_bag(values.detach().view(rows, -1), every_row, offsets, include_last_offset=True)[
+        0
+    ]
+    return sums.view(-1, *values.shape[1:])
 
 
 def segment_repeat(dense: Tensor, offsets: Tensor, rows: int) -> Tensor:
