@@ -146,7 +146,8 @@ def _common_kind(notes: Sequence[_Note]) -> _Kind:
     for rank, other in telling:
         if other != kind:
             raise ValueError(
-                f"{notes[0].collective}: rank {first} has {_describe(kind)} but rank {rank} has {_describe(other)}"
+                f"{notes[0].collective}: rank {first} has {_describe(kind)} "
+                f"but rank {rank} has {_describe(other)}"
             )
     return kind
 

@@ -185,20 +185,22 @@ def teach_dynamo(subclass: type[Any]) -> None:
 def _keep_graphs_whole_under_ddp(subclass: type[Any]) -> None:
     """Dynamo cuts a graph at DDP's buckets, and crashes on pieces that pass a subclass with symbolic sizes.
 
-    It asks before each cut whether the piece has an output. For graphs that hold this subclass, say no.
+    It cuts once it has counted a bucket's worth of parameters. In graphs that hold this subclass, count none.
     """
-    from torch._dynamo.backends import distributed
+    from torch._dynamo.backends.distributed import DDPOptimizer
 
-    module: Any = distributed
-    has_output = module.bucket_has_external_output
+    optimizer: Any = DDPOptimizer
+    count = optimizer.add_param_args
+    is_ours: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
-    def may_cut(bucket: Any) -> bool:
-        nodes = (node for member in bucket.nodes[:1] for node in member.graph.nodes)
-        return not any(type(node.meta.get("example_value")) is subclass for node in nodes) and has_output(
-            bucket
-        )
+    def count_unless_ours(self: Any, bucket: Any, node: Any) -> None:
+        graph = node.graph
+        if graph not in is_ours:
+            is_ours[graph] = any(type(each.meta.get("example_value")) is subclass for each in graph.nodes)
+        if not is_ours[graph]:
+            count(self, bucket, node)
 
-    module.bucket_has_external_output = may_cut
+    optimizer.add_param_args = count_unless_ours
 
 
 def supply_unused_gradient(output: Tensor, zeros: Callable[[], Tensor]) -> None:

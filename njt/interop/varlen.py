@@ -20,7 +20,7 @@ class Varlen(NamedTuple):
 def to_varlen(x: JaggedTensor) -> Varlen:
     """x's values, its offsets as int32, and T. Never reads the device.
 
-    The values are `(N, H, D)` for both `(B, T, H, D)` and `(B, H, T, D)`. `x.with_values` takes a result back.
+    The values are `(N, H, D)` for both `(B, T, H, D)` and `(B, H, T, D)`. `x.with_values` wraps a result.
     """
     require_jagged("to_varlen", x)
     values = x.values()
