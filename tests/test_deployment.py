@@ -107,7 +107,9 @@ def test_saved_and_reloaded_torchscript(name):
     ],
 )
 def test_opcheck(name, checks):
-    gradient = name != "attention_backward"
+    # opcheck adds the results up in the dtype of the first, which for a permutation is that of the lengths.
+    is_summable = not (name.startswith("permute_") and checks == "test_aot_dispatch_dynamic")
+    gradient = is_summable and name != "attention_backward"
     arguments = on_tensors(
         lambda each: each.requires_grad_(gradient and each.is_floating_point()), hinted(name)
     )
