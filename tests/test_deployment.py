@@ -79,6 +79,7 @@ def test_inference_mode(name):
 
 
 @every_op
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_saved_and_reloaded_torchscript(name):
     parameters = op_of(name)._schema.arguments

@@ -104,7 +104,8 @@ def _check_same_offsets(a: Tensor, b: Tensor) -> None:
 @primitive("(Tensor a, Tensor b) -> Tensor", check=_check_same_offsets)
 def same_offsets(a: Tensor, b: Tensor) -> Tensor:
     """A 0-d True on the CPU if the offsets are equal, else an error. An owned pair is compared once."""
-    return torch.empty((), dtype=torch.bool, device="cpu")
+    # For meta offsets this is a real tensor, which callers assert.
+    return torch.ones((), dtype=torch.bool, device="cpu")
 
 
 def _check_rows(op: str, offsets: Tensor, rows: int) -> None:
