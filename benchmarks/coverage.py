@@ -3,6 +3,10 @@
 python -m benchmarks.coverage
 """
 
+import collections
+import functools
+import multiprocessing
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -16,15 +20,24 @@ from tests.support.op_db import OPS, judge
 
 # The tests that compare a model with each sequence alone.
 _MODEL_CASES = ["tests/models", "-k", "not raises and not generate and not compiles", "-q", "--tb=no", "-rN"]
+# By exit code. Python itself exits with 1.
+_OUTCOMES = ("no sample", "crash", "right", "raise", "silently wrong")
 
 
 class Nested:
-    """Builds a torch.nested tensor where a test builds a JaggedTensor."""
+    """Builds a torch.nested tensor where a test builds a JaggedTensor. Equal lengths must share offsets."""
 
     def __new__(cls, sequences: Iterable[Any], max_length: int | None = None) -> Any:
-        return torch.nested.as_nested_tensor(
-            [torch.as_tensor(each) for each in sequences], layout=torch.jagged
+        rows = [torch.as_tensor(each) for each in sequences]
+        lengths = tuple(len(each) for each in rows)
+        return torch.nested.nested_tensor_from_jagged(
+            torch.cat(rows), _offsets(lengths), None, 1, min(lengths), max(lengths)
         )
+
+
+@functools.cache
+def _offsets(lengths: tuple[int, ...]) -> torch.Tensor:
+    return torch.tensor([0, *lengths]).cumsum(0)
 
 
 class Counter:
@@ -43,24 +56,41 @@ class Counter:
             self.outcomes.append(report.passed)
 
 
+def _outcome(name: str, build: Any) -> str:
+    """Judged in a process of its own, since torch.nested crashes on some samples."""
+
+    def run() -> None:
+        verdict = judge(OPS[name], build)
+        os._exit(
+            _OUTCOMES.index(
+                "silently wrong"
+                if verdict.wrong
+                else "raise"
+                if verdict.raised
+                else "right"
+                if verdict.right
+                else "no sample"
+            )
+        )
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    process.join()
+    return _OUTCOMES[process.exitcode] if process.exitcode in range(len(_OUTCOMES)) else "crash"
+
+
 def main() -> None:
+    # A forked process cannot use its parent's threads.
+    torch.set_num_threads(1)
     rows = []
     for name, build in (("njt", JaggedTensor), ("torch.nested", Nested)):
         counter = Counter(build)
         pytest.main(_MODEL_CASES, plugins=[counter])
-        verdicts = list(filter(any, (judge(op, build) for op in tqdm(OPS.values(), name, leave=False))))
-        wrong = sum(bool(each.wrong) for each in verdicts)
-        right = sum(not (each.wrong or each.raised) for each in verdicts)
+        ops = collections.Counter(_outcome(op, build) for op in tqdm(OPS, name, leave=False))
+        del ops["no sample"]
         models = f"{sum(counter.outcomes)} of {len(counter.outcomes)}"
-        rows.append(
-            f"| {name} | {models} | {right} of {len(verdicts)} | {len(verdicts) - right - wrong} | {wrong} |"
-        )
-    print(
-        "| | Model cases right | Ops right | Ops that raise | Ops silently wrong |",
-        "| --- " * 5 + "|",
-        *rows,
-        sep="\n",
-    )
+        rows.append(f"{name}: {models} model cases. Of {ops.total()} ops: {dict(ops)}")
+    print(*rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -12,9 +12,9 @@ PAGE = Path(__file__).with_name("supported-ops.md")
 _INTRODUCTION = """\
 # Supported ops
 
-`python docs/list_ops.py` writes this page from the rule tables. The names are ATen's: the functions, methods and
-modules built on them work too. So do all ops that torch tags as pointwise, and the in-place, `out=` and `_copy`
-forms of any op here. An op raises where it would mix the rows of different sequences, as `cumsum(0)` would.
+`python docs/list_ops.py` writes this page from the rule tables. The names are ATen's: the functions, methods
+and modules built on them work too. So do all ops that torch tags as pointwise, and the in-place, `out=` and
+`_copy` forms of any op here. An op raises where it would mix different sequences, as `cumsum(0)` would.
 """
 
 

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from njt import internals
 
+_WATCHED = 32
+
 
 class Aliases:
     """Shared by a JaggedTensor and its views, and verified whenever their values are read."""
@@ -20,7 +22,10 @@ class Aliases:
         self.history: Any = None if source is None else source.grad_fn
 
     def note_copy(self, description: str, values: Tensor) -> None:
-        self.copies[description] = (values.detach(), internals.version(values))
+        """Only the latest are watched, so that a loop over positions stays linear."""
+        self.copies[description] = (internals.version_counter(values), internals.version(values))
+        if len(self.copies) > _WATCHED:
+            del self.copies[next(iter(self.copies))]
 
     def forget_changed_copies(self) -> None:
         """`x[:, 0] += 1` changes a copy and then assigns it."""

@@ -102,7 +102,7 @@ def aliases_of(x: JaggedTensor) -> Aliases:
 
 
 def noted_as_copy(x: JaggedTensor, description: str, select: Callable[[], Any]) -> Any:
-    """For a selection that would be a view of a dense tensor. If it is changed in place, x's next use raises."""
+    """For what would be a view of a dense tensor. If it is changed in place, x's next use raises."""
     if torch.is_inference_mode_enabled():
         # Inference tensors do not count their changes.
         with torch.inference_mode(False), torch.no_grad():

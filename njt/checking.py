@@ -99,7 +99,7 @@ def _compare(found: Tensor, expected: Tensor, where: str, tolerance: float | Non
     advice = "The function may use T as a number (take x.lengths() instead), mix sequences, or be random."
     if found.shape != expected.shape:
         raise AssertionError(
-            f"{where} has shape {tuple(found.shape)} in the batch, but {tuple(expected.shape)} alone. {advice}"
+            f"{where} has shape {tuple(found.shape)} in the batch, {tuple(expected.shape)} alone. {advice}"
         )
     relative = _TOLERANCE.get(expected.dtype.to_real(), 0.0) if tolerance is None else tolerance
     finite = expected[expected.isfinite()]

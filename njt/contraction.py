@@ -69,7 +69,7 @@ def contract(
     out: Sequence[Any],
     broadcast: Any = None,
 ) -> Tensor:
-    """Multiply, and sum over the labels that `out` lacks. Only the labels in `broadcast` may, if it is given."""
+    """Multiply, and sum over the labels that `out` lacks. If given, only `broadcast` labels broadcast."""
     operands = [(a, list(a_labels)), (b, list(b_labels))]
     for label in set(a_labels) & set(b_labels):
         _require_same_size(

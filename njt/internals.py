@@ -50,6 +50,14 @@ def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def version_counter(tensor: Tensor) -> Tensor:
+    """A tensor that counts changes together with this one, and does not keep its memory alive."""
+    counter = tensor.detach()
+    if type(counter) is Tensor:
+        counter.data = counter.new_empty(0)
+    return counter
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

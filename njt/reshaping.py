@@ -142,7 +142,7 @@ def _take(stream: deque[_Axis], size: Size, earlier: list[list[_Axis]], ndim: in
 
 
 def _joins_previous(name: str, following: deque[_Axis], next_is_last: bool) -> bool:
-    """Which neighbour a vanished size of 1 was merged into: models make B*T, T*B and B*H, and keep features."""
+    """Which neighbour a vanished size of 1 joined: models make B*T, T*B and B*H, and keep features apart."""
     if following and following[0][0] in "bt":
         return False
     return name != "b" or next_is_last

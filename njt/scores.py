@@ -13,7 +13,7 @@ from njt_kernels.ops.padding import pad, unpad
 
 
 class _Product(torch.autograd.Function):
-    """Scores `(N, H, S)` from queries and keys, or else a mix of values from weights. Each is the other's adjoint."""
+    """Scores from queries and keys, or else values mixed by weights. Each is the other's adjoint."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, rows: Ragged, columns: Ragged, scoring: bool) -> Tensor:

@@ -273,8 +273,8 @@ def _refuse_crossing(op: Any, arguments: Any, result: Any) -> None:
         len(jagged) < len(tensors) or not all(holds(each.rows == jagged[0].rows) for each in jagged)
     ):
         raise NotImplementedError(
-            f"{op} mixes jagged and dense tensors while __torch_function__ is bypassed, so its gradient would "
-            f"count the padding. {_NO_TRANSFORMS}"
+            f"{op} mixes jagged and dense tensors while __torch_function__ is bypassed, so its gradient "
+            f"would count the padding. {_NO_TRANSFORMS}"
         )
 
 
@@ -283,7 +283,7 @@ def _dynamic_dims(x: JaggedTensor) -> set[int]:
 
 
 def _returned_by_compiled_function(x: JaggedTensor, dims: Any) -> None:
-    """AOTAutograd marks the dynamic dims of each output, which is the one chance to meet its autograd node."""
+    """AOTAutograd marks the dynamic dims of each output, which is the one chance to meet its node."""
     frame, shape, dtype, device = x._frame, x._values.shape, x.dtype, x.device
     internals.supply_unused_gradient(x, lambda: make(torch.zeros(shape, dtype=dtype, device=device), frame))
 

@@ -60,7 +60,15 @@ def test_the_basics(tmp_path):
 
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_training_a_gpt(processes, tmp_path):
-    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2".split()
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        "2",
+    ]
     output = run_tutorial("3_train_gpt.py", "--steps", 10, cwd=tmp_path, launcher=torchrun * (processes - 1))
     padded, jagged = map(float, re.findall(r"loss (\S+) after", output))
     assert padded == pytest.approx(jagged, abs=0.01)

@@ -117,9 +117,8 @@ def main():
         print(f"{name}: {seconds[name]:6.2f} s, {memory / 1e6:5.0f} MB at the peak of the largest batch")
 
     difference = (embeddings["jagged"] - embeddings["padded"]).abs().max().item()
-    print(
-        f"{seconds['padded'] / seconds['jagged']:.1f}x faster. The embeddings differ by at most {difference:.1e}."
-    )
+    speedup = seconds["padded"] / seconds["jagged"]
+    print(f"{speedup:.1f}x faster. The embeddings differ by at most {difference:.1e}.")
     if not difference <= 1e-4:
         raise SystemExit("The embeddings disagree.")
 

@@ -123,18 +123,11 @@ def scatter(op: Op, x: Tensor, dim: int, index: Tensor, source: Any, *args: Any,
 @rule("index_add index_copy index_fill index_reduce")
 def write_along(op: Op, x: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any) -> Tensor:
     dim, filling = wrap_dim(dim, x.dim()), op.overloadpacket is aten.index_fill
-    if (
-        isinstance(x, JaggedTensor)
-        and dim == 0
-        and x._frame.layout.dims[0] == "bt"
-        and x._frame.columns is None
-    ):
-        if not any(isinstance(each, JaggedTensor) for each in (index, source)):
-            # Experts add their tokens back like this, so it must not cost an address for each element.
-            rows = make(torch.arange(x._values.shape[0], device=x.device), x._frame.laid_out(layout(["bt"])))[
-                index
-            ]
-            return wrap(op(unwrap(x), 0, rows, source, *args, **kwargs), x._frame)
+    only_x_is_jagged = not any(isinstance(each, JaggedTensor) for each in (index, source))
+    if isinstance(x, JaggedTensor) and only_x_is_jagged and (dim, *x._frame.layout.dims) == (0, "bt", "d"):
+        # Experts add their tokens back like this, so it must not cost an address for each element.
+        rows = make(torch.arange(x._values.shape[0], device=x.device), x._frame.laid_out(layout(["bt"])))
+        return wrap(op(unwrap(x), 0, rows[index], source, *args, **kwargs), x._frame)
 
     def write(flat: Tensor, addresses: Tensor, elements: Any) -> Tensor:
         return op(flat, 0, addresses, source if filling else elements, *args, **kwargs)

@@ -20,8 +20,8 @@ _PROPERTIES = """
     _post_accumulate_grad_hooks _cdata
 """
 _METHODS = """
-    size dim ndimension stride storage_offset is_contiguous is_floating_point is_complex is_signed is_inference
-    element_size get_device has_names untyped_storage requires_grad_ retain_grad register_hook
+    size dim ndimension stride storage_offset is_contiguous is_floating_point is_complex is_signed
+    is_inference element_size get_device has_names untyped_storage requires_grad_ retain_grad register_hook
     register_post_accumulate_grad_hook detach detach_ __len__ __hash__ __format__ __dir__ _is_view
     _view_func _view_func_unsafe _rev_view_func_unsafe dim_order is_same_size
 """
@@ -56,7 +56,10 @@ def of_values(function: Callable[..., Any], x: JaggedTensor, *args: Any) -> Any:
     return function(x._values, *args)
 
 
-_WITH_HOOKS = {each: internals.ignoring_overrides(each) for each in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)}
+_WITH_HOOKS = {
+    each: internals.ignoring_overrides(each)
+    for each in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+}
 
 
 @function_rule(*_WITH_HOOKS)

@@ -31,20 +31,28 @@ ALONG_DIMS = """
     fft_ifftshift
 """
 # They work on their last so many dims.
-LAST_DIMS: dict[int, str] = {
-    1: "avg_pool1d max_pool1d max_pool1d_with_indices adaptive_avg_pool1d adaptive_max_pool1d linalg_vander "
-    "searchsorted multinomial",
-    2: "avg_pool2d max_pool2d max_pool2d_with_indices adaptive_avg_pool2d adaptive_max_pool2d conv_transpose1d "
-    "cdist linalg_det det logdet slogdet linalg_slogdet linalg_inv linalg_inv_ex inverse linalg_pinv pinverse "
-    "linalg_cholesky linalg_cholesky_ex cholesky_inverse cholesky_solve linalg_qr geqrf "
-    "linalg_svd svd linalg_svdvals linalg_eig linalg_eigvals linalg_eigh linalg_eigvalsh linalg_lu "
-    "linalg_lu_factor linalg_lu_factor_ex lu_unpack linalg_lu_solve lu_solve linalg_ldl_factor "
-    "linalg_ldl_factor_ex linalg_ldl_solve linalg_solve linalg_solve_ex linalg_solve_triangular "
-    "triangular_solve linalg_matrix_power matrix_power linalg_matrix_exp matrix_exp linalg_matrix_rank "
-    "linalg_cond linalg_householder_product ormqr _lu_with_info col2im linalg_lstsq",
-    3: "avg_pool3d max_pool3d max_pool3d_with_indices adaptive_avg_pool3d adaptive_max_pool3d conv2d "
-    "conv_transpose2d pixel_shuffle pixel_unshuffle im2col",
-    4: "conv3d conv_transpose3d",
+LAST_DIMS = {
+    1: """
+        avg_pool1d max_pool1d max_pool1d_with_indices adaptive_avg_pool1d adaptive_max_pool1d linalg_vander
+        searchsorted multinomial
+    """,
+    2: """
+        avg_pool2d max_pool2d max_pool2d_with_indices adaptive_avg_pool2d adaptive_max_pool2d
+        conv_transpose1d cdist linalg_det det logdet slogdet linalg_slogdet linalg_inv linalg_inv_ex inverse
+        linalg_pinv pinverse linalg_cholesky linalg_cholesky_ex cholesky_inverse cholesky_solve linalg_qr
+        geqrf linalg_svd svd linalg_svdvals linalg_eig linalg_eigvals linalg_eigh linalg_eigvalsh linalg_lu
+        linalg_lu_factor linalg_lu_factor_ex lu_unpack linalg_lu_solve lu_solve linalg_ldl_factor
+        linalg_ldl_factor_ex linalg_ldl_solve linalg_solve linalg_solve_ex linalg_solve_triangular
+        triangular_solve linalg_matrix_power matrix_power linalg_matrix_exp matrix_exp linalg_matrix_rank
+        linalg_cond linalg_householder_product ormqr _lu_with_info col2im linalg_lstsq
+    """,
+    3: """
+        avg_pool3d max_pool3d max_pool3d_with_indices adaptive_avg_pool3d adaptive_max_pool3d conv2d
+        conv_transpose2d pixel_shuffle pixel_unshuffle im2col
+    """,
+    4: """
+        conv3d conv_transpose3d
+    """,
 }
 # They work on all dims but the first.
 AFTER_FIRST = """

@@ -104,14 +104,14 @@ def _cat_sequences(pieces: list[Tensor], model: Frame) -> Tensor:
 def _refuse_cache_growth(pieces: list[Tensor], dim: int) -> None:
     for i, each in enumerate(pieces):
         later = [piece for piece in pieces[i + 1 :] if not surely(piece.shape[dim] == 0)]
-        if any(piece.is_floating_point() or piece.is_complex() for piece in later):
-            if isinstance(each, JaggedTensor) and not each._frame.rows.is_full():
-                raise RuntimeError(
-                    "torch.cat will not append floating rows to sequences of uneven lengths. That is how a "
-                    "key-value cache grows, and the model around it takes the next position from T, which is "
-                    "wrong for every shorter sequence. Use njt.append(x, rows) and take positions from "
-                    "x.lengths(), or turn the cache off with use_cache=False."
-                )
+        floating = any(piece.is_floating_point() or piece.is_complex() for piece in later)
+        if floating and isinstance(each, JaggedTensor) and not each._frame.rows.is_full():
+            raise RuntimeError(
+                "torch.cat will not append floating rows to sequences of uneven lengths. That is how a "
+                "key-value cache grows, and the model around it takes the next position from T, which is "
+                "wrong for every shorter sequence. Use njt.append(x, rows) and take positions from "
+                "x.lengths(), or turn the cache off with use_cache=False."
+            )
 
 
 def cat_rows(pieces: Sequence[Tensor]) -> JaggedTensor:

@@ -112,7 +112,7 @@ def conv1d(
     dilation: Sequence[int] = (1,),
     groups: int = 1,
 ) -> Tensor:
-    """Along the ragged dim, one convolution runs over all the sequences, laid end to end with their padding."""
+    """Along the ragged dim, one convolution runs over all sequences, end to end with their own padding."""
     if (
         not _only_first_is_jagged(x, weight, bias)
         or x._frame.layout.dims != ("b", "d", "t")

@@ -23,8 +23,8 @@ aten = torch.ops.aten
 def refuse_dense_target(target: Tensor) -> None:
     if type(target) is not JaggedTensor:
         raise RuntimeError(
-            f"cannot write a JaggedTensor into a {describe(target)} tensor, whose padding would be left as it "
-            "is. Write x.to_padded() instead, or use the out-of-place op, which gives a JaggedTensor."
+            f"cannot write a JaggedTensor into a {describe(target)} tensor, whose padding would be left as "
+            "it is. Write x.to_padded() instead, or use the out-of-place op, which gives a JaggedTensor."
         )
 
 

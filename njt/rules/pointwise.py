@@ -24,13 +24,13 @@ from njt_kernels.ops.padding import combine
 UNTAGGED = """
     absolute alpha_dropout arccos arccosh arcsin arcsinh arctan arctan2 arctanh bernoulli binomial complex
     conj_physical divide dropout fake_quantize_per_tensor_affine fill fix floor_divide greater greater_equal
-    hardswish isclose isreal leaky_relu less less_equal log_sigmoid max.other min.other multiply native_dropout
-    negative normal not_equal poisson polar resolve_conj resolve_neg special_digamma special_erf special_erfc
-    special_erfinv special_exp2 special_expit special_expm1 special_gammainc special_gammaincc special_gammaln
-    special_i0 special_log1p special_logit special_multigammaln special_ndtr special_polygamma special_psi
-    special_round special_sinc special_xlogy subtract where.Scalar where.ScalarOther where.ScalarSelf
-    __and__ __or__ __xor__ __lshift__ __rshift__ _standard_gamma bitwise_and bitwise_or bitwise_xor
-    ldexp copy
+    hardswish isclose isreal leaky_relu less less_equal log_sigmoid max.other min.other multiply
+    native_dropout negative normal not_equal poisson polar resolve_conj resolve_neg special_digamma
+    special_erf special_erfc special_erfinv special_exp2 special_expit special_expm1 special_gammainc
+    special_gammaincc special_gammaln special_i0 special_log1p special_logit special_multigammaln
+    special_ndtr special_polygamma special_psi special_round special_sinc special_xlogy subtract
+    where.Scalar where.ScalarOther where.ScalarSelf __and__ __or__ __xor__ __lshift__ __rshift__
+    _standard_gamma bitwise_and bitwise_or bitwise_xor ldexp copy
 """
 
 

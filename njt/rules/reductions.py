@@ -23,7 +23,7 @@ from njt_kernels.ops.reduce import segment_reduce
 
 
 def reduction(names: str, *, indexed: bool = False) -> Callable[[Rule], Rule]:
-    """Register `compose(x, dims, **arguments)`, which keeps the reduced dims, for ops with `dim` and `keepdim`.
+    """Register `compose(x, dims, **arguments)`, which keeps the reduced dims, for ops with a `dim`.
 
     It is needed only where sequences matter. Otherwise the op itself runs on the values. Ops that return
     indices are `indexed`: the values would not give them padded coordinates.

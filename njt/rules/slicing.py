@@ -148,17 +148,13 @@ def narrow(op: Op, x: JaggedTensor, dim: int, start: Size, length: Size) -> Tens
     return aten.slice.Tensor(x, dim, start, None if start < 0 and end == 0 else end)
 
 
-@rule(
-    "split.Tensor split.sizes split_with_sizes chunk tensor_split.sections tensor_split.indices unsafe_split unsafe_chunk"
-)
+@rule("split.Tensor split.sizes split_with_sizes chunk tensor_split.sections tensor_split.indices")
 def split(op: Op, x: JaggedTensor, cuts: Any, dim: int = 0) -> list[Tensor]:
     own, dim = x._frame.layout, wrap_dim(dim, x._frame.layout.ndim)
     if own.is_dense(dim):
         # As plain views the pieces share one node in autograd, and an unused one costs no padded zeros.
         return [wrap_view(x, each, x._frame) for each in op(unwrap(x), cuts, own.value_dim(dim))]
-    if (own.dims[dim] != "b" and op.overloadpacket in (aten.chunk, aten.unsafe_chunk)) or (
-        own.dims[dim] != "b" and op is aten.tensor_split.sections
-    ):
+    if own.dims[dim] != "b" and op in (aten.chunk.default, aten.tensor_split.sections):
         raise Unsupported("equal parts of T are not equal parts of each sequence; split() takes a size")
     if op is aten.tensor_split.indices:
         return [aten.slice.Tensor(x, dim, *each) for each in zip([0, *cuts], [*cuts, None], strict=True)]

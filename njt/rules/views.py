@@ -30,7 +30,7 @@ def _claims_contiguity(x: JaggedTensor) -> bool:
 
 
 def _reshaped(x: JaggedTensor, values: Tensor, new: Layout) -> JaggedTensor:
-    # The padded tensor could merge its axes in any other order than they are stored only if it were contiguous.
+    # The padded tensor could merge its axes in another order than the stored one only if it were contiguous.
     reordered = new.merged and not new.axes.startswith("bt")
     claims = _claims_contiguity(x) or (reordered and is_contiguous(values.shape[1:], values.stride()[1:]))
     return view_of(

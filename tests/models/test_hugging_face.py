@@ -79,7 +79,21 @@ def test_language_model(kind, attention, use_cache, mask):
 
 @MASKS
 @with_attention(
-    *"mistral qwen3 gemma2 phi phi3 gpt_neox gptj opt bloom falcon gpt_bigcode mixtral qwen2_moe".split()
+    *[
+        "mistral",
+        "qwen3",
+        "gemma2",
+        "phi",
+        "phi3",
+        "gpt_neox",
+        "gptj",
+        "opt",
+        "bloom",
+        "falcon",
+        "gpt_bigcode",
+        "mixtral",
+        "qwen2_moe",
+    ]
 )
 def test_other_language_models(kind, attention, mask):
     assert_language_model(build("AutoModelForCausalLM", kind, attention), mask, dense_labels=mask == "dense")

@@ -17,7 +17,7 @@ def ids(lengths, vocabulary, device="cpu"):
 
 def part(batch, i, dim=0):
     """Sequence i's part of a result, as a batch of one."""
-    return batch.select(dim, i).unsqueeze(dim)
+    return batch.unbind(dim)[i].unsqueeze(dim)
 
 
 def assert_as_alone(function, *columns, dense=(), parameters=(), dim=0, max_length=None, **tolerance):

@@ -100,7 +100,7 @@ def masks(kind, tokens):
 
 
 def assert_model_as_alone(model, batch, rows, counts=None, **options):
-    """`batch` and each of `rows` are the model's inputs. With labels, `counts` weights each sequence's loss."""
+    """`batch` and each of `rows` are the model's inputs. With labels, `counts` weights the losses."""
     result = model(**batch, **options)
     found = expected = 0
     for i, row in enumerate(rows):

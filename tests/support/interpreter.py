@@ -83,7 +83,7 @@ def _spans(argument: Any) -> list[tuple[int, int]]:
 
 
 def _poisoned_load(self, pointer, mask, other, *rest, original=TritonSemantic.load):
-    """Where a load names no `other`, its masked lanes hold anything on a GPU, and zeros in the interpreter."""
+    """Where a load names no `other`, masked lanes hold anything on a GPU, and zeros in the interpreter."""
     if mask is not None and other is None:
         dtype = pointer.dtype.scalar.element_ty
         other = self.to_tensor(math.nan if dtype.is_floating() else dtype.get_int_max_value() // 3 + 1)

@@ -120,7 +120,10 @@ class _Case:
                 lambda each: build([each[i, :n] for i, n in enumerate(self.lengths)]), lambda each: each
             )
         )
-        found = [[each[i].unsqueeze(0) for each in results] for i in range(self.batch)]
+        found = [
+            [each.unsqueeze(0) for each in row]
+            for row in zip(*(each.unbind() for each in results), strict=True)
+        ]
         problem = _difference(found, self.expected)
         if problem is not None:
             return problem
