@@ -9,7 +9,7 @@ from torch import Tensor
 from njt import internals
 from njt.layout import Layout
 from njt.sizes import holds, is_one
-from njt_kernels import metadata
+from njt_kernels import metadata, owned
 from njt_kernels.checks import has_data
 from njt_kernels.internals import assert_on_device
 from njt_kernels.ops import offsets as primitives
@@ -209,4 +209,4 @@ def longest(offsets: Tensor) -> Size:
 
 def on_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Moves a small tensor that was planned on the host, without waiting for the device."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    return owned.send(tensor, device) if has_data(tensor) and not tensor.requires_grad else tensor.to(device)

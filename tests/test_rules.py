@@ -143,6 +143,7 @@ RULES_WITHOUT_EMPTY = {
         F.max_pool1d(x.mT, 3, 2, 1),
         F.interpolate(x.mT, scale_factor=1.5),
     ),
+    "distributions": lambda x, d: torch.distributions.Categorical(logits=x).log_prob(x.argmin(2)),
     "group_norm": lambda x, d: F.group_norm(x.mT, 2, TABLE[0], TABLE[1]),
     "pick_a_row": lambda x, d: F.cross_entropy(
         x[..., 0], x[..., 1].argmax(1), reduction="none", label_smoothing=0.1
@@ -308,7 +309,7 @@ def test_an_empty_sequence_reduces_to_the_identity():
 def test_the_result_takes_the_larger_max_length():
     x = JaggedTensor([[1.0, 2], [3]])
     wider = JaggedTensor(x.unbind(), max_length=5)
-    assert (x + wider).shape == (wider * x).shape == (2, 5)
+    assert torch.broadcast_tensors(x, wider)[0].shape == (x + wider).shape == (wider * x).shape == (2, 5)
     assert (x[..., None] @ wider[:, None] + wider[..., None] @ x[:, None]).shape == (2, 5, 5)
 
 

@@ -6,17 +6,21 @@ The list is explicit because a definition may use T as a number, which is wrong 
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from njt import internals
 from njt.boundary import expose, unwrap
 from njt.cropping import arranged, padded
 from njt.internals import Op
+from njt.operands import common_frame, in_frame
 from njt.routing import LAST_RESORTS, Rule, family, map_tensors, rule, run_op, tensors_in
+from njt.sizes import surely
+from njt.structure import Frame
 from njt.tensor import JaggedTensor
 
 DECOMPOSED = """
     to type_as pin_memory chalf conj reshape_as view_as unflatten ravel expand_as broadcast_to
-    broadcast_tensors movedim moveaxis swapaxes swapdims mT mH adjoint numpy_T matrix_H atleast_1d
+    movedim moveaxis swapaxes swapdims mT mH adjoint numpy_T matrix_H atleast_1d
     atleast_2d atleast_3d concat concatenate hstack vstack dstack row_stack column_stack fliplr flipud msort
     tile nonzero_numpy argwhere where.default special_softmax special_log_softmax special_logsumexp
     linalg_matmul linalg_vecdot cosine_similarity pairwise_distance sum_to_size result_type narrow.Tensor
@@ -27,6 +31,21 @@ DECOMPOSED = """
 @rule(DECOMPOSED)
 def decomposed(op: Op, *args: Any, **kwargs: Any) -> Any:
     return internals.AboveAutograd(JaggedTensor, run_op).run(internals.decompose, (op, *args), kwargs)
+
+
+@rule("broadcast_tensors")
+def broadcast_tensors(op: Op, tensors: list[Tensor]) -> Any:
+    """Where the T of jagged operands differ, all take the larger."""
+    frame = common_frame(tensors)
+    return decomposed(op, [in_frame(x, frame) if _differs_in_t(x, frame) else x for x in tensors])
+
+
+def _differs_in_t(x: Tensor, frame: Frame) -> bool:
+    return (
+        isinstance(x, JaggedTensor)
+        and x._frame.layout is frame.layout
+        and not surely(x.max_length == frame.rows.max_length)
+    )
 
 
 @family

@@ -280,7 +280,7 @@ def elements(x: JaggedTensor) -> Tensor:
     return values.flatten() if x._frame.columns is None else values.masked_select(x._frame.column_mask())
 
 
-@rule("median.default nanmedian.default histc")
+@rule("median.default nanmedian.default histc _is_all_true _is_any_true")
 def over_elements(op: Op, x: JaggedTensor, *args: Any) -> Any:
     return op(elements(x), *args)
 
