@@ -53,7 +53,7 @@ def check_host_offsets(op: str, offsets: np.ndarray, rows: int | None) -> None:
     if offsets[0] != 0:
         raise ValueError(f"{op}: offsets must start at 0, but offsets[0] is {offsets[0]}")
     falls = offsets[1:] < offsets[:-1]
-    if falls.any():
+    if np.count_nonzero(falls):
         at = int(falls.argmax()) + 1
         raise ValueError(
             f"{op}: offsets must not decrease, but offsets[{at}] is {offsets[at]}, after {offsets[at - 1]}"

@@ -54,7 +54,7 @@ def host_offsets(offsets: Tensor) -> np.ndarray:
     """The offsets on the host, not to be modified. Reads the device once if they were computed there."""
     found = lookup(offsets)
     if found is None:
-        return offsets.cpu().numpy()
+        return (offsets if offsets.is_cpu else offsets.cpu()).numpy()
     if found.host is None:
         found.host = offsets.cpu().numpy()
     return found.host
@@ -71,7 +71,13 @@ def known_host_offsets(offsets: Tensor) -> np.ndarray | None:
 def known_longest(offsets: Tensor) -> int | None:
     """The longest length if that takes no read from a device."""
     host = known_host_offsets(offsets)
-    return None if host is None else cached(offsets, "longest", lambda: int(np.diff(host).max(initial=0)))
+    return None if host is None else cached(offsets, "longest", lambda: _longest(host))
+
+
+def _longest(host: np.ndarray) -> int:
+    # `argmax` starts several times as fast as `max`.
+    lengths = host[1:] - host[:-1]
+    return int(lengths[lengths.argmax()]) if len(lengths) else 0
 
 
 def cached(offsets: Tensor, key: Hashable, build: Callable[[], T]) -> T:

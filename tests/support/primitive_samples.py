@@ -42,7 +42,10 @@ def _primitives(d):
         "query",
     )
     operands += None, 0.5, 0.0, None, 0, False
+    # One request, whose ads have one feature, keeps its order.
+    ad_levels = torch.tensor([0, batch]), offsets, offsets.clone()
     return {
+        "ad_ranges": (*ad_levels, offsets.device, batch, 1, False, rows, rows),
         "attention": operands,
         "attention_backward": (
             d.values(rows, 2, 4),

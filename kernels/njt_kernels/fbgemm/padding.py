@@ -9,9 +9,9 @@ from torch import Tensor
 from njt_kernels import checks, elements
 from njt_kernels.elements import Scalar
 from njt_kernels.fbgemm.composite import composite, is_running, known_entries, last_entry
-from njt_kernels.fbgemm.windows import Window, check_level, check_levels, check_padded, window, windows
+from njt_kernels.fbgemm.windows import Window, check_levels, check_padded, window, windows
 from njt_kernels.ops.integers import checked_entries
-from njt_kernels.ops.offsets import copy_offsets
+from njt_kernels.ops.offsets import check_level, copy_offsets
 from njt_kernels.ops.padding import pad, unpad
 
 

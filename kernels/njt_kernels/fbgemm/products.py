@@ -18,6 +18,8 @@ from njt_kernels.ops.padding import unpad
 from njt_kernels.ops.reduce import segment_reduce
 from njt_kernels.ops.softmax import segment_softmax
 
+_NARROW = 4
+
 
 def _first_rows(op: str, values: Tensor, offsets: Tensor, max_L: int) -> tuple[Window, Tensor | None]:
     checks.check_size(op, "max_L", max_L)
@@ -80,6 +82,14 @@ def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max
     return segment_outer(x, y, rows.offsets).squeeze(1)
 
 
+def _weighted_sums(weights: Tensor, values: Tensor, offsets: Tensor) -> Tensor:
+    """For `weights (N, H, 1)` and `values (N, H, D)`. Narrow rows would leave a product's tiles empty."""
+    dtype = values.dtype
+    if (values.shape[2] < _NARROW) is True and dtype.is_floating_point and weights.dtype == dtype:
+        return segment_reduce(weights.to(elements.accumulator(dtype)) * values, offsets, "sum").to(dtype)
+    return segment_outer(weights, values, offsets)
+
+
 @composite("(Tensor v, Tensor a_values, Tensor a_offsets) -> Tensor")
 def batched_dense_vec_jagged_2d_mul(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
     """`(B * H, D)`: each segment's rows of `a (N, H * D)`, summed with the weights `v (B * H, L)`."""
@@ -94,4 +104,4 @@ def batched_dense_vec_jagged_2d_mul(v: Tensor, a_values: Tensor, a_offsets: Tens
     checks.check_equal(op, "columns in a_values, as many for each head", a_values.shape[1], heads * width)
     weights = unpad(v.reshape(batch, heads, v.shape[1]).mT.contiguous(), rows.offsets, rows.rows)
     a = keep_rows(rows.enter(a_values), used).reshape(rows.rows, heads, width)
-    return segment_outer(keep_rows(weights, used).unsqueeze(2), a, rows.offsets).view(batch * heads, width)
+    return _weighted_sums(keep_rows(weights, used).unsqueeze(2), a, rows.offsets).view(batch * heads, width)

@@ -5,28 +5,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt_kernels import checks
-from njt_kernels.fbgemm.composite import check_dims, check_same_offsets, composite, last_entry
-from njt_kernels.fbgemm.windows import check_level
+from njt_kernels.fbgemm.composite import check_dims, composite, last_entry
+from njt_kernels.ops.ads import ad_ranges
 from njt_kernels.ops.copy import segment_copy
-from njt_kernels.ops.offsets import copy_offsets, lengths_to_offsets, select_offsets
-from njt_kernels.ops.reduce import segment_repeat
+from njt_kernels.ops.offsets import check_level
 
 
-def _reorder(op: str, entries: Tensor, batch_offsets: Tensor, ads: int, broadcast: bool) -> Tensor:
-    """`(features, ads)`, from an entry for each feature of each ad or, with `broadcast`, of each request."""
+def _features(op: str, sequences: int, batch_offsets: Tensor, ads: int, broadcast: bool) -> int:
+    """There is a sequence for each feature of each ad or, with `broadcast`, of each request."""
     check_level(op, batch_offsets)
-    requests = copy_offsets(batch_offsets, entries.device, ads)
-    owners, owner = (requests.shape[0] - 1, "request") if broadcast else (ads, "ad")
-    features = entries.shape[0] // torch.sym_max(owners, 1)
-    checks.check_equal(op, f"sequences, as many for each {owner}", entries.shape[0], features * owners)
-    if broadcast:
-        return segment_repeat(entries.reshape(owners, features), requests, ads).T
-    counts = requests.diff()
-    starts = torch.addcmul(
-        requests[:-1] * features, torch.arange(features, device=entries.device)[:, None], counts
-    )
-    blocks = lengths_to_offsets(counts.repeat(features), entries.shape[0])
-    return segment_copy(entries, starts.flatten(), blocks, entries.shape[0]).view(features, ads)
+    checks.check_size(op, "num_ads_in_batch", ads)
+    owners, owner = (batch_offsets.shape[0] - 1, "request") if broadcast else (ads, "ad")
+    features = sequences // torch.sym_max(owners, 1)
+    checks.check_equal(op, f"sequences, as many for each {owner}", sequences, features * owners)
+    return features
 
 
 @composite(
@@ -44,11 +36,14 @@ def reorder_batched_ad_lengths(
     op = "reorder_batched_ad_lengths"
     check_dims(op, "cat_ad_lengths", cat_ad_lengths, 1)
     checks.check_size(op, "max_batch_size", max_batch_size)
-    lengths = _reorder(op, cat_ad_lengths, batch_offsets, num_ads_in_batch, broadcast_lengths)
+    rows, ads, device = cat_ad_lengths.shape[0], num_ads_in_batch, cat_ad_lengths.device
+    features = _features(op, rows, batch_offsets, ads, broadcast_lengths)
+    ranges = ad_ranges(batch_offsets, None, None, device, ads, features, broadcast_lengths, rows, None)
+    lengths = segment_copy(cat_ad_lengths, *ranges, features * ads)
     if max_batch_size > 0:
-        checks.check_size(op, "max_batch_size - num_ads_in_batch", max_batch_size - num_ads_in_batch)
-        lengths = F.pad(lengths, (0, max_batch_size - num_ads_in_batch))
-    return lengths.flatten()
+        checks.check_size(op, "max_batch_size - num_ads_in_batch", max_batch_size - ads)
+        return F.pad(lengths.view(features, ads), (0, max_batch_size - ads)).flatten()
+    return lengths
 
 
 @composite(
@@ -67,13 +62,12 @@ def reorder_batched_ad_indices(
     """The reordered sequences, whose offsets must be `reordered_cat_ad_offsets`."""
     op = "reorder_batched_ad_indices"
     checks.check_rank(op, "cat_ad_indices", cat_ad_indices, 1)
-    rows, device = cat_ad_indices.shape[0], cat_ad_indices.device
-    offsets = copy_offsets(cat_ad_offsets, device, rows)
-    sequences = torch.arange(offsets.shape[0] - 1, device=device)
-    order = _reorder(op, sequences, batch_offsets, num_ads_in_batch, broadcast_indices).flatten()
+    check_level(op, cat_ad_offsets)
+    rows, ads, device = cat_ad_indices.shape[0], num_ads_in_batch, cat_ad_indices.device
+    features = _features(op, cat_ad_offsets.shape[0] - 1, batch_offsets, ads, broadcast_indices)
     total: int | None = rows
     if broadcast_indices:
         total = None if num_indices_after_broadcast == -1 else num_indices_after_broadcast
-    starts, reordered = select_offsets(offsets, order, rows, total)
-    check_same_offsets(reordered, reordered_cat_ad_offsets)
-    return segment_copy(cat_ad_indices, starts, reordered, last_entry(reordered) if total is None else total)
+    levels = batch_offsets, cat_ad_offsets, reordered_cat_ad_offsets
+    starts, blocks = ad_ranges(*levels, device, ads, features, broadcast_indices, rows, total)
+    return segment_copy(cat_ad_indices, starts, blocks, last_entry(blocks) if total is None else total)

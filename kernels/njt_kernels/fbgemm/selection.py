@@ -1,11 +1,12 @@
 """Choosing sequences, and rows within them. Lengths must sum to the rows, and come back in their dtype."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from njt_kernels import checks
 from njt_kernels.entries import INT64_MAX
-from njt_kernels.fbgemm.composite import check_dims, check_same_offsets, composite, last_entry
+from njt_kernels.fbgemm.composite import check_dims, check_same_offsets, composite, is_running, last_entry
 from njt_kernels.ops.copy import segment_copy
 from njt_kernels.ops.integers import checked_entries
 from njt_kernels.ops.offsets import check_integers, lengths_to_offsets, select_offsets
@@ -130,6 +131,13 @@ def jagged_slice(
     return segment_copy(x_values, starts, sliced, last_entry(sliced)), lengths.to(x_lengths.dtype)
 
 
+def _true_rows(mask: Tensor) -> Tensor:
+    if mask.is_cpu and is_running(mask):
+        # NumPy's search has no branch on the mask, and so is ten times as fast as torch's.
+        return torch.from_numpy(np.flatnonzero(mask.numpy()))
+    return mask.nonzero().squeeze(1)
+
+
 @composite("(Tensor values, Tensor lengths, Tensor mask, bool? check_length=False) -> (Tensor, Tensor)")
 def masked_select_jagged_1d(
     values: Tensor, lengths: Tensor, mask: Tensor, check_length: bool | None = False
@@ -142,4 +150,4 @@ def masked_select_jagged_1d(
         raise TypeError(f"{op}: the mask must be boolean, got {mask.dtype}")
     checks.check_equal(op, "entries in the mask, one for each value", mask.shape[0], values.shape[0])
     kept = segment_reduce(mask.long(), offsets, "sum")
-    return values.index_select(0, mask.nonzero().squeeze(1)), kept.to(lengths.dtype)
+    return values.index_select(0, _true_rows(mask)), kept.to(lengths.dtype)

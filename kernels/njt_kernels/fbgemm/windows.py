@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from njt_kernels import checks, internals, metadata
+from njt_kernels import checks, metadata
 from njt_kernels.elements import Scalar
 from njt_kernels.fbgemm.composite import is_running, known_entries
 from njt_kernels.ops.integers import checked_entries
-from njt_kernels.ops.offsets import check_integers, copy_offsets, row_index
+from njt_kernels.ops.offsets import check_level, copy_offsets, row_index
 from njt_kernels.reference.padding import over_rows
 
 
@@ -124,13 +124,6 @@ def plain_offsets(offsets: Tensor, device: torch.device) -> Tensor:
     if offsets.is_cpu and device.type == "cpu":
         return offsets.long().contiguous()
     return copy_offsets(offsets, device)
-
-
-def check_level(op: str, offsets: Tensor) -> None:
-    check_integers(op, "offsets", offsets)
-    if (offsets.shape[0] > 0) is not True:
-        message = f"{op}: offsets need one entry more than there are sequences, and got none"
-        internals.require(offsets.shape[0] > 0, message)
 
 
 def check_levels(op: str, levels: Sequence[Tensor]) -> None:

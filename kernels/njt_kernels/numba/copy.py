@@ -110,7 +110,7 @@ def add_segments(values: Tensor, starts: np.ndarray, offsets: np.ndarray, rows: 
 
 
 def _checked_ranges(op: str, starts: Tensor, offsets: Tensor, limit: int) -> tuple[np.ndarray, np.ndarray]:
-    ranges = np.ascontiguousarray(starts.numpy(), np.int64), metadata.host_offsets(offsets)
+    ranges = runtime.integers(starts), metadata.host_offsets(offsets)
     if not _in_range(*ranges, limit):
         entries.check_ranges(op, *ranges, limit)
     return ranges

@@ -1,28 +1,38 @@
 """Running sums in one pass that also checks them. The reference explains what fails the check."""
 
+import math
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from njt_kernels.numba import runtime
 
 
 @runtime.jit
-def _cumsum(out: np.ndarray, values: np.ndarray) -> bool:
-    faults = np.int64(0)
-    for row in range(len(values)):
-        out[row, 0] = total = np.int64(0)
-        for at in range(values.shape[1]):
-            step = np.int64(values[row, at])
-            # Unsigned, since the compiler may assume that a signed sum does not overflow.
-            after = np.int64(np.uint64(total) + np.uint64(step))
-            out[row, at + 1] = after
-            faults |= (after ^ np.int64(out[row, at + 1])) | (((total ^ after) & (step ^ after)) >> 63)
-            total = after
-    return bool(faults == 0)
+def scan(out: np.ndarray, lengths: np.ndarray, limit: int) -> bool:
+    """Write 0 and the running sums, and tell whether no length is negative and no sum above `limit`."""
+    out[0] = end = signs = np.int64(0)
+    ends = out[1:]
+    for at in range(len(lengths)):
+        length = np.int64(lengths[at])
+        # Unsigned, since the compiler may assume that a signed sum does not overflow.
+        ends[at] = end = np.int64(np.uint64(end) + np.uint64(length))
+        signs |= length | end
+    return bool(signs >= 0 and end <= limit)
+
+
+@runtime.jit
+def _scan_rows(out: np.ndarray, lengths: np.ndarray, limit: int) -> bool:
+    valid = True
+    for row in range(len(lengths)):
+        valid &= scan(out[row], lengths[row], limit)
+    return valid
 
 
 def checked_cumsum(values: Tensor) -> Tensor:
+    """Negative values are left to the reference."""
     *outer, count = values.shape
-    out, rows = runtime.empty((*outer, count + 1), values.dtype), values.shape[:-1].numel()
-    fits = _cumsum(out.numpy().reshape(rows, count + 1), values.contiguous().numpy().reshape(rows, count))
-    return out if fits else NotImplemented
+    out, rows = runtime.empty((*outer, count + 1), values.dtype), math.prod(outer)
+    arrays = out.numpy().reshape(rows, count + 1), values.contiguous().numpy().reshape(rows, count)
+    return out if _scan_rows(*arrays, torch.iinfo(values.dtype).max) else NotImplemented

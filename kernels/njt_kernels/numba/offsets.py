@@ -7,20 +7,8 @@ from torch import Tensor
 from njt_kernels import metadata, owned
 from njt_kernels.entries import INT64_MAX
 from njt_kernels.numba import runtime
+from njt_kernels.numba.integers import scan
 from njt_kernels.numba.memory import segment_of
-
-_CPU = torch.device("cpu")
-
-
-@runtime.jit
-def _scan(out: np.ndarray, lengths: np.ndarray, longest: int) -> bool:
-    out[0] = end = faults = np.int64(0)
-    for at in range(len(lengths)):
-        length = np.int64(lengths[at])
-        # Unsigned, since the compiler may assume that a signed sum does not overflow.
-        out[at + 1] = end = np.int64(np.uint64(end) + np.uint64(length))
-        faults |= length | end | (longest - length)
-    return bool(faults >= 0)
 
 
 @runtime.jit
@@ -62,11 +50,10 @@ def row_index(offsets: Tensor, rows: int) -> Tensor:
 
 
 def _pack(lengths: np.ndarray, total: int | None, max_length: int | None) -> Tensor:
-    offsets = owned.empty(len(lengths), _CPU)
+    offsets = owned.empty(len(lengths), runtime.CPU)
     out = offsets.numpy()
-    if not _scan(out, lengths, INT64_MAX if max_length is None else max_length) or total not in (
-        None,
-        out[-1],
-    ):
+    if not scan(out, lengths, INT64_MAX) or total not in (None, out[-1]):
+        return NotImplemented
+    if max_length is not None and len(lengths) and int(lengths[lengths.argmax()]) > max_length:
         return NotImplemented
     return owned.adopt(offsets, total, out.copy())

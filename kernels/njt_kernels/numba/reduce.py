@@ -17,6 +17,7 @@ from njt_kernels.numba.simd import LANES
 from njt_kernels.reference.reduce import identity
 
 _STEP = 16
+_BLOCK = 32
 # Rows this wide are summed faster in the order in which they lie.
 _WIDE = 512
 _BAG_WIDTH, _BAG_LENGTH = 16, 1024
@@ -36,7 +37,7 @@ def segment_reduce(values: Tensor, offsets: Tensor, op: str) -> Tensor:
 
 
 def _suits_bags(values: Tensor, offsets: Tensor) -> bool:
-    """torch's embedding bags sum wide rows as fast as memory gives them, but one after another, in float32."""
+    """torch's embedding bags sum wide rows at the speed of memory, but one after another, in float32."""
     wide = values.dtype in (torch.float32, torch.bfloat16) and values.numel() >= _BAG_WIDTH * values.shape[0]
     return wide and values.is_contiguous() and (metadata.known_longest(offsets) or 0) <= _BAG_LENGTH
 
@@ -73,7 +74,9 @@ def fold_segments(values: ndarray, offsets: Tensor, op: str, start: float, out: 
 def fold(values: ndarray, offsets: ndarray, op: str, start: float, out: ndarray) -> None:
     """Write into `out` each segment's "sum", "prod", "amax" or "amin", beginning with `start`."""
     run = {"sum": _sums, "prod": _products, "amax": _maxima, "amin": _minima}[op]
-    if op == "sum" and out.dtype == np.float32 and 1 < values.shape[1] < _WIDE:
+    if op == "sum" and values.shape[1] == 1:
+        run = _column_sums
+    elif op == "sum" and out.dtype == np.float32 and values.shape[1] < _WIDE:
         run = _vector_sums
     start = float(start) if out.dtype.kind == "f" else start
     run(len(values) + len(out), pieces.cost(values, offsets), values, offsets, start, out)
@@ -124,6 +127,19 @@ _smaller = numba.njit(lambda total, x: x if (x < total) | (x != x) else total)
 @loop
 def _sums(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
     _fold(begin, end, values, offsets, start, out, _add)
+
+
+@loop
+def _column_sums(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
+    """Reads whole blocks, and counts the excess as 0: a loop that ends with its segment is mispredicted."""
+    flat = values.reshape(-1)
+    for segment in range(segments_from(offsets, begin), segments_from(offsets, end)):
+        first, total = offsets[segment], start
+        length = offsets[segment + 1] - first
+        for at in range(min(-(-length // _BLOCK) * _BLOCK, len(flat) - first)):
+            element = number(flat[np.uint64(first + at)])
+            total = _add(total, element if at < length else start)
+        out[segment, 0] = total
 
 
 @loop

@@ -36,6 +36,7 @@ from torch import Tensor
 SERIAL_COST = 1 << 18
 PIECES_PER_THREAD = 4
 HUGE_PAGE = 1 << 21
+CPU = torch.device("cpu")
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _BYTES, _INT32, _INT64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
@@ -86,9 +87,14 @@ def array(tensor: Tensor) -> np.ndarray:
     return (tensor.detach() if tensor.requires_grad else tensor).numpy()
 
 
+def integers(tensor: Tensor) -> np.ndarray:
+    """The entries as contiguous int64, so that one compiled loop serves every dtype. Not to be modified."""
+    return np.ascontiguousarray(tensor.numpy(), np.int64)
+
+
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A fresh CPU tensor. Page faults bound the first pass over a large one, so it asks for huge pages."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    tensor = torch.empty(shape, dtype=dtype, device=CPU)
     if tensor.nbytes >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)

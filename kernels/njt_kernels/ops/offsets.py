@@ -20,6 +20,13 @@ def check_integers(op: str, name: str, tensor: Tensor) -> None:
         )
 
 
+def check_level(op: str, offsets: Tensor) -> None:
+    check_integers(op, "offsets", offsets)
+    if (offsets.shape[0] > 0) is not True:
+        message = f"{op}: offsets need one entry more than there are sequences, and got none"
+        internals.require(offsets.shape[0] > 0, message)
+
+
 def _check_hints(op: str, total: int | None, max_length: int | None) -> None:
     checks.check_size(op, "the number of rows", total)
     checks.check_size(op, "max_length", max_length)
@@ -44,11 +51,8 @@ def lengths_to_offsets(lengths: Tensor, total: int | None = None, max_length: in
 def _check_copy_offsets(
     offsets: Tensor, device: torch.device | None, total: int | None, max_length: int | None
 ) -> None:
-    check_integers("copy_offsets", "offsets", offsets)
+    check_level("copy_offsets", offsets)
     _check_hints("copy_offsets", total, max_length)
-    if (offsets.shape[0] > 0) is not True:
-        message = "copy_offsets: offsets need one entry more than there are sequences, and got none"
-        internals.require(offsets.shape[0] > 0, message)
 
 
 @primitive(

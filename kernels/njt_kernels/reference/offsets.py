@@ -105,7 +105,5 @@ def _compare(a: Tensor, b: Tensor) -> None:
         at = int(differs.argmax()) - 1
         if at < 0:
             raise ValueError(f"the batches' offsets start at {first[0]} and {second[0]}")
-        raise ValueError(
-            f"sequence {at} has {first[at + 1] - first[at]} rows in one batch "
-            f"and {second[at + 1] - second[at]} in the other"
-        )
+        one, other = (int(each[at + 1]) - int(each[at]) for each in (first, second))
+        raise ValueError(f"sequence {at} has {one} rows in one batch and {other} in the other")
