@@ -287,3 +287,12 @@ def test_flops_count_real_pairs():
         torch.ops.njt.attention: 2 * pairs * (8 + 4),
         torch.ops.njt.attention_backward: 2 * pairs * (3 * 8 + 2 * 4),
     }
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "grad"])
+def test_memory_that_starts_in_mid_element(name):
+    case = Case(torch.device("cpu"))
+    tensor = getattr(case, name)
+    shifted = torch.frombuffer(bytearray(tensor.nbytes + 1), dtype=tensor.dtype, offset=1)
+    setattr(case, name, shifted.view(tensor.shape).copy_(tensor))
+    case.check()

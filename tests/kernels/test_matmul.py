@@ -152,3 +152,10 @@ def test_matmul_refuses(matrices, error, message):
 def test_outer_refuses_other_rows():
     with pytest.raises(ValueError, match="needs y"):
         segment_outer(torch.zeros(3, 1, 4), torch.zeros(2, 1, 4), offsets_of([2, 1]))
+
+
+def test_memory_that_starts_in_mid_element():
+    x = torch.frombuffer(bytearray(600), dtype=torch.float32, offset=1, count=144).view(9, 2, 8).normal_()
+    offsets, matrices = offsets_of([2, 7], x.device), torch.randn(2, 2, 8, 5)
+    expected = segment_matmul(x.clone(), offsets, matrices), segment_outer(x.clone(), x.clone(), offsets)
+    torch.testing.assert_close((segment_matmul(x, offsets, matrices), segment_outer(x, x, offsets)), expected)

@@ -105,7 +105,7 @@ def test_the_cache_depends_on_the_modules_that_a_loop_calls():
     from njt_kernels.numba import padding
 
     used = runtime._modules_used(vars(padding), set())
-    assert {f"njt_kernels.numba.{name}" for name in ("runtime", "memory", "vectors")} <= used
+    assert {f"njt_kernels.numba.{name}" for name in ("runtime", "memory", "simd")} <= used
 
 
 def test_a_large_output_is_an_ordinary_tensor():

@@ -9,6 +9,7 @@ from torch import Tensor
 from njt_kernels import metadata
 from njt_kernels.attention_terms import BiasSteps, Terms, bias_steps, unit_stride
 from njt_kernels.numba import attention_loops as loops
+from njt_kernels.numba.matrices import address_of, have_addresses
 from njt_kernels.numba.runtime import empty
 from njt_kernels.reference.attention import is_precise
 
@@ -21,7 +22,7 @@ _BIAS_KINDS = {None: loops.NO_BIAS, torch.bool: loops.BOOLEAN_BIAS, torch.float3
 
 def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     terms, dtype = Terms(*rest), q.dtype
-    if not _covers(q, v, terms):
+    if not _covers(q, k, v, terms):
         return NotImplemented
     rows, heads, width = q.shape
     q, k, v = (unit_stride(x.float()) for x in (q, k, v))
@@ -36,7 +37,9 @@ def attention_backward(
     grad: Tensor, out: Tensor, logsumexp: Tensor, bias_grad: bool, q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
     terms, dtype = Terms(*rest), q.dtype
-    if not _covers(q, v, terms) or not is_precise(logsumexp, terms):
+    if not (
+        _covers(q, k, v, terms) and have_addresses(grad, out, logsumexp) and is_precise(logsumexp, terms)
+    ):
         return NotImplemented
     grad, out, q, k, v = (unit_stride(x.float()) for x in (grad, out, q, k, v))
     logsumexp = logsumexp.contiguous()
@@ -48,16 +51,17 @@ def attention_backward(
     count, work, d_bias = cost, cost * width * job.group, q.new_empty(0, dtype=dtype)
     if bias_grad and terms.bias is not None:
         d_bias = q.new_zeros(terms.bias.shape)
-        job = job._replace(d_bias=_address(d_bias), d_bias_steps=bias_steps(d_bias, terms.bias_layout))
+        job = job._replace(d_bias=address_of(d_bias), d_bias_steps=bias_steps(d_bias, terms.bias_layout))
         # Where the heads share the bias too, one thread must do them all.
         count, work = k_heads, work if job.d_bias_steps.head else 0
     loops.backward(count, work, plan, job, longest, *map(_operand, (grad, *grads)))
     return *(x.to(dtype) for x in grads), d_bias
 
 
-def _covers(q: Tensor, v: Tensor, terms: Terms) -> bool:
+def _covers(q: Tensor, k: Tensor, v: Tensor, terms: Terms) -> bool:
     known_bias = terms.bias is None or terms.bias.dtype in _BIAS_KINDS
-    return known_bias and q.dtype != torch.float64 and q.numel() > 0 and v.numel() > 0
+    has_work = q.numel() > 0 and v.numel() > 0
+    return known_bias and has_work and q.dtype != torch.float64 and have_addresses(q, k, v, terms.bias)
 
 
 def _plan(terms: Terms, heads: int, split_queries: bool) -> np.ndarray:
@@ -88,14 +92,14 @@ def _job(q: Tensor, k: Tensor, v: Tensor, out: Tensor, logsumexp: Tensor, terms:
         right=right,
         align_end=terms.align_end,
         bias_kind=_BIAS_KINDS[None if bias is None else bias.dtype],
-        bias=0 if bias is None else _address(bias),
+        bias=0 if bias is None else address_of(bias),
         bias_steps=bias_steps(bias, terms.bias_layout),
         d_bias=0,
         d_bias_steps=BiasSteps(),
         seed=int(terms.seed) if terms.dropout and terms.seed is not None else 0,
         threshold=terms.threshold,
         boost=terms.boost,
-        logsumexp=_address(logsumexp),
+        logsumexp=address_of(logsumexp),
         q=_operand(q),
         k=_operand(k),
         v=_operand(v),
@@ -105,8 +109,4 @@ def _job(q: Tensor, k: Tensor, v: Tensor, out: Tensor, logsumexp: Tensor, terms:
 
 def _operand(values: Tensor) -> loops.Operand:
     row_stride, head_stride, _ = values.stride()
-    return _address(values), row_stride, head_stride
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.data_ptr() // tensor.itemsize
+    return address_of(values), row_stride, head_stride

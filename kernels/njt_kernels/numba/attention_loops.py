@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from njt_kernels.attention_terms import MIX, BiasSteps
-from njt_kernels.numba.attention_matrices import (
+from njt_kernels.numba.matrices import (
     SLACK,
     Matrix,
+    aligned,
     fill,
     gather,
     product,
@@ -20,7 +21,8 @@ from njt_kernels.numba.attention_matrices import (
     whole_vectors,
     write_row,
 )
-from njt_kernels.numba.attention_vectors import (
+from njt_kernels.numba.runtime import loop
+from njt_kernels.numba.simd import (
     LANES,
     byte,
     exp,
@@ -33,7 +35,6 @@ from njt_kernels.numba.attention_vectors import (
     store,
     words,
 )
-from njt_kernels.numba.runtime import loop
 
 QUERIES = 64
 NO_BIAS, BOOLEAN_BIAS, FLOAT_BIAS = range(3)
@@ -139,7 +140,7 @@ def _score(
 ) -> None:
     """Scores of `count` queries from `top` and `keys` keys from `start`, -inf where hidden."""
     k = _matrix(job.k, at.k_start + start, at.head // job.group)
-    product((tile, QUERIES), k, 1, queries, keys, job.width, count, False)
+    product((tile, QUERIES), k, 1, queries, keys, job.width, whole_vectors(count), False)
     if job.bias_kind != NO_BIAS:
         _add_bias(tile, job, at, top, count, start, keys)
     diagonal = start - top - at.shift
@@ -260,7 +261,7 @@ def _forward_queries(free: int, job: Job, at: Place, top: int) -> None:
         for query in range(count if start > first else 0):
             line = result[0] + query * result[1]
             write_row(line, line, result[1], floats(decays)[query])
-        product(result, (tile, 1), QUERIES, values, count, keys, job.v_width, start > first)
+        product(result, (tile, 1), QUERIES, values, count, keys, values[1], start > first)
     out, logsumexp = _matrix(job.out, row, at.head), floats(job.logsumexp + at.head * job.q_rows + row)
     for query in range(count):
         total = floats(totals)[query]
@@ -273,12 +274,6 @@ def _forward_queries(free: int, job: Job, at: Place, top: int) -> None:
         logsumexp[query] = floats(peaks)[query] + np.log(total) if total else np.float32(0)
 
 
-@routine
-def _aligned(scratch: np.ndarray) -> int:
-    """Call this inside the loop that uses the buffer: Numba frees an array after its last mention."""
-    return whole_vectors(np.int64(scratch.ctypes.data) >> 2)
-
-
 @loop
 def forward(begin: int, end: int, plan: np.ndarray, job: Job) -> None:
     scratch = np.empty(_scratch_size(job, 0), np.float32)
@@ -286,7 +281,7 @@ def forward(begin: int, end: int, plan: np.ndarray, job: Job) -> None:
         tiles = -((plan[0, sequence] - plan[0, sequence + 1]) // QUERIES)
         for task in _share(plan, sequence, tiles * job.heads, begin, end):
             _forward_queries(
-                _aligned(scratch), job, _place(job, plan, sequence, task // tiles), task % tiles * QUERIES
+                aligned(scratch), job, _place(job, plan, sequence, task // tiles), task % tiles * QUERIES
             )
 
 
@@ -294,7 +289,7 @@ def forward(begin: int, end: int, plan: np.ndarray, job: Job) -> None:
 def _differentiate(tile: int, d_tile: int, logsumexp: int, deltas: int, count: int, keys: int) -> None:
     """Scores become weights, and the weights' gradients those of the scores."""
     for lane in range(0, count, LANES):
-        base, delta = load_some(logsumexp + lane, count - lane), load(deltas + lane)
+        base, delta = load_some(logsumexp + lane, count - lane, np.float32), load(deltas + lane)
         for cell in range(lane, lane + keys * QUERIES, QUERIES):
             weight = exp(load(tile + cell) - base)
             store(tile + cell, weight)
@@ -327,16 +322,8 @@ def _backward_queries(
         keys = min(job.keys_in_tile, stop - start)
         gather(k_rows, _matrix(job.k, at.k_start + start, k_head), keys, width)
         _score(tile, q_columns, job, at, top, count, start, keys)
-        product(
-            (d_tile, QUERIES),
-            _matrix(job.v, at.k_start + start, k_head),
-            1,
-            grad_columns,
-            keys,
-            v_width,
-            count,
-            False,
-        )
+        v = _matrix(job.v, at.k_start + start, k_head)
+        product((d_tile, QUERIES), v, 1, grad_columns, keys, v_width, whole_vectors(count), False)
         if job.boost != 1:
             _draw_dropout(factors, job, at, top, count, start, keys)
             _multiply(d_tile, factors, count, keys)
@@ -345,9 +332,9 @@ def _backward_queries(
             _add_bias_gradient(d_tile, job, at, top, count, start, keys)
         if job.boost != 1:
             _multiply(tile, factors, count, keys)
-        product((dv[0] + start * dv[1], dv[1]), (tile, QUERIES), 1, grad_rows, keys, count, v_width, True)
-        product((dk[0] + start * dk[1], dk[1]), (d_tile, QUERIES), 1, q_rows, keys, count, width, True)
-        product(result, (d_tile, 1), QUERIES, k_rows, count, keys, width, True)
+        product((dv[0] + start * dv[1], dv[1]), (tile, QUERIES), 1, grad_rows, keys, count, dv[1], True)
+        product((dk[0] + start * dk[1], dk[1]), (d_tile, QUERIES), 1, q_rows, keys, count, dk[1], True)
+        product(result, (d_tile, 1), QUERIES, k_rows, count, keys, result[1], True)
     _write(_matrix(dq, row, at.head), result, count, width, job.scale)
 
 
@@ -392,7 +379,7 @@ def backward(
             range(begin, end) if job.d_bias else _share(plan, sequence, job.heads // job.group, begin, end)
         )
         for k_head in k_heads:
-            d_keys, free = _carve(_aligned(scratch), k_length, job.width)
+            d_keys, free = _carve(aligned(scratch), k_length, job.width)
             d_values, free = _carve(free, k_length, job.v_width)
             fill(d_keys[0], k_length * d_keys[1], 0.0)
             fill(d_values[0], k_length * d_values[1], 0.0)

@@ -7,7 +7,7 @@ from torch import Tensor
 from njt_kernels import elements, entries, metadata
 from njt_kernels.numba import memory, runtime
 from njt_kernels.numba.memory import clear, copy_rows, pointer, segment_of
-from njt_kernels.numba.vectors import KINDS, apply
+from njt_kernels.numba.simd import KINDS, apply
 
 # Segments of fewer bytes take about as long to skip as to add.
 SHORT_SEGMENT = 1024

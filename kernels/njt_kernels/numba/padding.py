@@ -10,7 +10,7 @@ from njt_kernels import metadata
 from njt_kernels.elements import Scalar
 from njt_kernels.numba import copy, memory, runtime
 from njt_kernels.numba.memory import copy_rows, fill, segment_of
-from njt_kernels.numba.vectors import KINDS, apply
+from njt_kernels.numba.simd import KINDS, apply
 
 
 @runtime.loop

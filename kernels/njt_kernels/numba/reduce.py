@@ -6,14 +6,17 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.extending import intrinsic
 from numpy import ndarray
 from torch import Tensor
 
 from njt_kernels import elements, metadata
 from njt_kernels.numba import pieces, runtime, simd
+from njt_kernels.numba.memory import pointer
 from njt_kernels.numba.pieces import NARROW, number, rows_in, rows_of, segments_from
 from njt_kernels.numba.runtime import loop
-from njt_kernels.numba.simd import LANES
+from njt_kernels.numba.simd import WIDE
 from njt_kernels.reference.reduce import identity
 
 _STEP = 16
@@ -74,8 +77,8 @@ def fold_segments(values: ndarray, offsets: Tensor, op: str, start: float, out: 
 def fold(values: ndarray, offsets: ndarray, op: str, start: float, out: ndarray) -> None:
     """Write into `out` each segment's "sum", "prod", "amax" or "amin", beginning with `start`."""
     run = {"sum": _sums, "prod": _products, "amax": _maxima, "amin": _minima}[op]
-    if op == "sum" and values.shape[1] == 1:
-        run = _column_sums
+    if values.shape[1] == 1:
+        run = {"sum": _column_sums, "amax": _column_maxima, "amin": _column_minima}.get(op, run)
     elif op == "sum" and out.dtype == np.float32 and values.shape[1] < _WIDE:
         run = _vector_sums
     start = float(start) if out.dtype.kind == "f" else start
@@ -94,14 +97,7 @@ def _fold(
 ) -> None:
     width = values.shape[1]
     segments = range(segments_from(offsets, begin), segments_from(offsets, end))
-    if width == 1:
-        flat = values.reshape(-1)
-        for segment in segments:
-            total = start
-            for row in rows_in(offsets, segment):
-                total = combine(total, number(flat[row]))
-            out[segment, 0] = total
-    elif width < NARROW:
+    if width < NARROW:
         for segment in segments:
             for column in range(width):
                 total = start
@@ -130,19 +126,6 @@ def _sums(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, o
 
 
 @loop
-def _column_sums(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
-    """Reads whole blocks, and counts the excess as 0: a loop that ends with its segment is mispredicted."""
-    flat = values.reshape(-1)
-    for segment in range(segments_from(offsets, begin), segments_from(offsets, end)):
-        first, total = offsets[segment], start
-        length = offsets[segment + 1] - first
-        for at in range(min(-(-length // _BLOCK) * _BLOCK, len(flat) - first)):
-            element = number(flat[np.uint64(first + at)])
-            total = _add(total, element if at < length else start)
-        out[segment, 0] = total
-
-
-@loop
 def _products(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
     _fold(begin, end, values, offsets, start, out, _multiply)
 
@@ -155,6 +138,72 @@ def _maxima(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any,
 @loop
 def _minima(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
     _fold(begin, end, values, offsets, start, out, _smaller)
+
+
+@numba.njit
+def _in_blocks(length: int, room: int) -> int:
+    """`length` rounded up, if there is room: a loop that ends where a short segment does is mispredicted."""
+    return min((length + _BLOCK - 1) & -_BLOCK, room)
+
+
+@numba.njit(inline="always")
+def _fold_column(
+    begin: int,
+    end: int,
+    values: ndarray,
+    offsets: ndarray,
+    start: Any,
+    out: ndarray,
+    combine: Callable[..., Any],
+    takes_nan: bool,
+) -> None:
+    """`_fold` for rows of one element, in vectors, which combine the elements in any order."""
+    flat = values.reshape(-1)
+    for segment in range(segments_from(offsets, begin), segments_from(offsets, end)):
+        first, total, has_nan = offsets[segment], start, False
+        length = offsets[segment + 1] - first
+        for at in range(_in_blocks(length, len(flat) - first)):
+            element = number(flat[np.uint64(first + at)])
+            is_passed = takes_nan | (element == element)
+            has_nan |= (at < length) & ~is_passed
+            total = combine(total, element if (at < length) & is_passed else start)
+        out[segment, 0] = total
+        if has_nan:
+            out[segment, 0] = np.nan
+
+
+def _extreme(name: str, order: str) -> Any:
+    """Of two numbers, the first in `order`. Numba's `max` and `min` of floats are never vectorised."""
+
+    def typed(typing: Any, total: Any, x: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            if isinstance(total, numba.types.Integer):
+                return builder.select(builder.icmp_signed(order, *args), *args)
+            kind = args[0].type
+            function = builder.module.declare_intrinsic(name, [kind], ir.FunctionType(kind, [kind, kind]))
+            return builder.call(function, args, fastmath=("nnan", "nsz"))
+
+        return total(total, total), emit
+
+    return intrinsic(typed)
+
+
+_larger_number, _smaller_number = _extreme("llvm.maxnum", ">"), _extreme("llvm.minnum", "<")
+
+
+@loop
+def _column_sums(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
+    _fold_column(begin, end, values, offsets, start, out, _add, True)
+
+
+@loop
+def _column_maxima(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
+    _fold_column(begin, end, values, offsets, start, out, _larger_number, False)
+
+
+@loop
+def _column_minima(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any, out: ndarray) -> None:
+    _fold_column(begin, end, values, offsets, start, out, _smaller_number, False)
 
 
 @numba.njit(inline="always")
@@ -170,10 +219,10 @@ def _sum_vectors(segments: range, values: ndarray, offsets: ndarray, out: ndarra
             for column in range(0, width, lanes):
                 total, place = simd.zeros(lanes), segment * width + column
                 for row in range(top, bottom):
-                    total = simd.add(total, simd.load_any(values, row * width + column, lanes))
+                    total = total + simd.read(values, row * width + column, lanes)
                 if steps % _STEP:
-                    total = simd.add(total, simd.load_any(out, place, lanes))
-                simd.store(out, place, total, width - column)
+                    total = total + simd.read(out, place, lanes)
+                simd.write(out, place, total, width - column)
             top, steps = bottom, steps + 1
             if is_long and (top == stop or steps % _STEP == 0):
                 for column in range(width):
@@ -189,7 +238,7 @@ def _vector_sums(begin: int, end: int, values: ndarray, offsets: ndarray, start:
     if values.shape[1] <= 8:
         _sum_vectors(segments, values, offsets, out, 8)
     else:
-        _sum_vectors(segments, values, offsets, out, LANES)
+        _sum_vectors(segments, values, offsets, out, WIDE)
 
 
 @numba.njit(inline="always")
@@ -205,9 +254,16 @@ def spread(
     """`out[row] = function(dense[segment], values[row], out[row])` for the rows from `begin` to `end`."""
     width = out.shape[1]
     segment = np.searchsorted(offsets, begin, "right") - 1
+    source, target = pointer(values.ctypes.data, values), pointer(out.ctypes.data, out)
     while offsets[segment] < end:
-        rows = range(np.uint64(max(offsets[segment], begin)), np.uint64(min(offsets[segment + 1], end)))
-        if width < NARROW:
+        first, last = max(offsets[segment], begin), min(offsets[segment + 1], end)
+        rows = range(np.uint64(first), np.uint64(last))
+        if width == 1:
+            shared = dense[segment, 0]
+            for at in range(first, first + _in_blocks(last - first, end - first)):
+                if at < last:
+                    target[at] = function(shared, source[at], target[at])
+        elif width < NARROW:
             for column in range(width):
                 shared = dense[segment, column]
                 for row in rows:

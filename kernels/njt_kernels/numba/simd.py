@@ -1,23 +1,39 @@
-"""Vectors of float32 for compiled loops. LLVM's vectoriser never keeps a row of running sums in registers.
+"""SIMD vectors for Numba. Its own vectoriser keeps no running sums in registers, and skips short runs.
 
-Arrays are contiguous and indexed as if flat. They hold float32, or the bits of bfloat16 as uint16.
+An address is an integer that counts elements, so a stride adds to it. Elements are float32 unless a `kind`
+gives their dtype, and uint16 stands for bfloat16. Nothing checks bounds.
 """
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
-from numba.core import cgutils, errors
-from numba.extending import intrinsic, models, register_model
+from numba.core import cgutils, codegen, config, errors
+from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
-# Two registers.
-LANES = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
-# The side of the square that `transpose` takes.
-SQUARE = 8
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# The floats in one register, and in two.
+LANES = 16 if "+avx512f" in _FEATURES else 8
+WIDE = 2 * LANES
 
-_FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_BLOCK = 32
+# Zeros that carry an element type into a loop.
+KINDS: dict[torch.dtype, np.ndarray] = {
+    torch.float32: np.zeros(_BLOCK, np.float32),
+    torch.float64: np.zeros(_BLOCK, np.float64),
+    torch.int32: np.zeros(_BLOCK, np.int32),
+    torch.int64: np.zeros(_BLOCK, np.int64),
+    torch.bfloat16: np.zeros(_BLOCK, np.uint16),
+}
+
+INT64, _INT32, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+# 2**x on [-0.5, 0.5] to 1e-7, highest power first.
+_EXP2 = (0.0013218672, 0.0096716983, 0.05550893, 0.24022238, 0.69314688, 1.0)
 
 
 class _Vector(numba.types.Type):
@@ -32,66 +48,211 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
 
 
+_VECTOR, INT = _Vector(LANES), numba.int64
+# A parameter that takes a NumPy dtype, and hands it on as a Numba type.
+KIND = object()
+
+
+def _element(dtype: Any) -> Any:
+    return {numba.float32: _FLOAT, numba.float64: ir.DoubleType()}.get(dtype) or ir.IntType(dtype.bitwidth)
+
+
+class Emitter:
+    """Writes the LLVM instructions for vectors of one length."""
+
+    def __init__(self, builder: Any, lanes: int = LANES) -> None:
+        self.builder, self.lanes = builder, lanes
+        self.floats, self.ints = ir.VectorType(_FLOAT, lanes), ir.VectorType(_INT32, lanes)
+
+    def constant(self, value: float) -> Any:
+        return self.floats([value] * self.lanes)
+
+    def integer(self, value: int) -> Any:
+        return self.ints([value] * self.lanes)
+
+    def splat(self, scalar: Any) -> Any:
+        empty = ir.VectorType(scalar.type, self.lanes)(ir.Undefined)
+        first = self.builder.insert_element(empty, scalar, _INT32(0))
+        return self.builder.shuffle_vector(first, empty, self.integer(0))
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        return self._call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, a, b, c)
+
+    def least(self, a: Any, b: Any) -> Any:
+        return self._call("llvm.smin.i64", INT64, a, b)
+
+    def first_lanes(self, count: Any) -> Any:
+        count = self.least(self._call("llvm.smax.i64", INT64, count, INT64(0)), INT64(self.lanes))
+        counts = self.splat(self.builder.trunc(count, _INT32))
+        return self.builder.icmp_signed("<", self.ints(list(range(self.lanes))), counts)
+
+    def pointer(self, address: Any, dtype: Any = numba.float32) -> Any:
+        byte_address = self.builder.mul(address, INT64(dtype.bitwidth // 8))
+        return self.builder.inttoptr(byte_address, _element(dtype).as_pointer())
+
+    def load(self, pointer: Any, dtype: Any = numba.float32, count: Any = None) -> Any:
+        """A vector, with zeros after the first `count` lanes. bfloat16 becomes float32."""
+        builder, vector = self.builder, ir.VectorType(_element(dtype), self.lanes)
+        pointer = builder.bitcast(pointer, vector.as_pointer())
+        if count is None:
+            found = builder.load(pointer, align=1)
+        else:
+            slot = cgutils.alloca_once(builder, vector)
+            with self._branch_on(count) as (whole, part):
+                with whole:
+                    builder.store(builder.load(pointer, align=1), slot)
+                with part:
+                    operands = pointer, _INT32(1), self.first_lanes(count), vector(None)
+                    builder.store(self._call(self._masked("load", vector), vector, *operands), slot)
+            found = builder.load(slot)
+        return self._widen(found) if dtype == numba.uint16 else found
+
+    def store(self, pointer: Any, value: Any, dtype: Any = numba.float32, count: Any = None) -> None:
+        """Write a vector, or its first `count` lanes."""
+        value = self._narrow(value) if dtype == numba.uint16 else value
+        pointer = self.builder.bitcast(pointer, value.type.as_pointer())
+        if count is None:
+            self.builder.store(value, pointer, align=1)
+            return
+        with self._branch_on(count) as (whole, part):
+            with whole:
+                self.builder.store(value, pointer, align=1)
+            with part:
+                operands = value, pointer, _INT32(1), self.first_lanes(count)
+                self._call(self._masked("store", value.type), ir.VoidType(), *operands)
+
+    def _branch_on(self, count: Any) -> Any:
+        """Whole vectors, then partial ones: masks are slow on CPUs that lack them."""
+        return self.builder.if_else(self.builder.icmp_signed(">=", count, INT64(self.lanes)), likely=True)
+
+    def _masked(self, access: str, vector: Any) -> str:
+        return f"llvm.masked.{access}.v{self.lanes}{vector.element.intrinsic_name}.p0"
+
+    def _widen(self, halves: Any) -> Any:
+        bits = self.builder.shl(self.builder.zext(halves, self.ints), self.integer(16))
+        return self.builder.bitcast(bits, self.floats)
+
+    def _narrow(self, value: Any) -> Any:
+        """To bfloat16, rounding ties to even."""
+        builder = self.builder
+        bits = builder.bitcast(value, self.ints)
+        odd = builder.and_(builder.lshr(bits, self.integer(16)), self.integer(1))
+        rounded = builder.lshr(builder.add(builder.add(bits, odd), self.integer(0x7FFF)), self.integer(16))
+        rounded = builder.select(builder.fcmp_unordered("uno", value, value), self.integer(0x7FC0), rounded)
+        return builder.trunc(rounded, ir.VectorType(ir.IntType(16), self.lanes))
+
+    def _call(self, name: str, result: Any, *values: Any) -> Any:
+        signature = ir.FunctionType(result, [value.type for value in values])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), values)
+
+
+def instruction(result: Any, *parameters: Any, lanes: int = LANES) -> Callable[[Callable[..., Any]], Any]:
+    """Make `function(emitter, *values)` callable from Numba, without the emitter."""
+
+    def define(function: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            given = zip(cgutils.unpack_tuple(builder, values[0]), signature.args[0], parameters, strict=True)
+            operands = [
+                found.dtype if wanted is KIND else context.cast(builder, value, found, wanted)
+                for value, found, wanted in given
+            ]
+            value = function(Emitter(builder, lanes), *operands)
+            return context.get_dummy_value() if result is numba.void else value
+
+        def typed(typing: Any, *arguments: Any) -> Any:
+            return result(numba.types.StarArgTuple.from_types(arguments)), generate
+
+        return intrinsic(typed)
+
+    return define
+
+
+splat = instruction(_VECTOR, numba.float32)(Emitter.splat)
+floats = instruction(numba.types.CPointer(numba.float32), INT)(Emitter.pointer)
+
+
+@instruction(numba.types.CPointer(numba.uint32), INT)
+def words(emit: Emitter, address: Any) -> Any:
+    return emit.pointer(address, numba.uint32)
+
+
+@instruction(numba.uint8, INT)
+def byte(emit: Emitter, address: Any) -> Any:
+    return emit.builder.load(emit.pointer(address, numba.uint8))
+
+
+@instruction(numba.float32, INT, KIND, lanes=1)
+def load_one(emit: Emitter, address: Any, kind: Any) -> Any:
+    return emit.builder.extract_element(emit.load(emit.pointer(address, kind), kind), _INT32(0))
+
+
+@instruction(_VECTOR, INT)
+def load(emit: Emitter, address: Any) -> Any:
+    return emit.load(emit.pointer(address))
+
+
+@instruction(_VECTOR, INT, INT, KIND)
+def load_some(emit: Emitter, address: Any, count: Any, kind: Any) -> Any:
+    return emit.load(emit.pointer(address, kind), kind, count)
+
+
+@instruction(numba.void, INT, _VECTOR)
+def store(emit: Emitter, address: Any, value: Any) -> None:
+    emit.store(emit.pointer(address), value)
+
+
+@instruction(numba.void, INT, _VECTOR, INT)
+def store_some(emit: Emitter, address: Any, value: Any, count: Any) -> None:
+    emit.store(emit.pointer(address), value, count=count)
+
+
+@instruction(_VECTOR, _VECTOR, _VECTOR)
+def maximum(emit: Emitter, a: Any, b: Any) -> Any:
+    return emit.builder.select(emit.builder.fcmp_ordered(">", a, b), a, b)
+
+
+@instruction(_VECTOR, _VECTOR, INT, INT)
+def hide_outside(emit: Emitter, x: Any, first: Any, stop: Any) -> Any:
+    """-inf in all lanes but those from `first` up to `stop`."""
+    shown = emit.builder.and_(emit.first_lanes(stop), emit.builder.not_(emit.first_lanes(first)))
+    return emit.builder.select(shown, x, emit.constant(-math.inf))
+
+
+@instruction(_VECTOR, _VECTOR)
+def exp(emit: Emitter, x: Any) -> Any:
+    """For x below 88. Gives zero where the result would be subnormal."""
+    builder = emit.builder
+    # Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
+    rounder, log2e = emit.constant(1.5 * 2**23 + 127), emit.constant(math.log2(math.e))
+    rounded = emit.fma(x, log2e, rounder)
+    fraction = emit.fma(x, log2e, builder.fsub(rounder, rounded))
+    result = emit.constant(_EXP2[0])
+    for coefficient in _EXP2[1:]:
+        result = emit.fma(result, fraction, emit.constant(coefficient))
+    power = builder.bitcast(builder.shl(builder.bitcast(rounded, emit.ints), emit.integer(23)), emit.floats)
+    is_tiny = builder.fcmp_ordered("<", x, emit.constant(-87))
+    return builder.select(is_tiny, emit.constant(0), builder.fmul(result, power))
+
+
+def _define_operator(function: Any, name: str) -> None:
+    @intrinsic
+    def combine(typing: Any, a: Any, b: Any) -> Any:
+        return a(a, b), lambda context, builder, signature, args: getattr(builder, name)(*args)
+
+    overload(function)(
+        lambda a, b: (lambda a, b: combine(a, b)) if isinstance(a, _Vector) and a == b else None
+    )
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+
+
 def _vector_of(lanes: Any) -> Any:
     if not isinstance(lanes, numba.types.IntegerLiteral):
         raise errors.RequireLiteralValue("the number of lanes must be a constant")
     return _Vector(lanes.literal_value)
-
-
-def _indices(lanes: Sequence[int]) -> Any:
-    return ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes))
-
-
-def _splat(builder: Any, scalar: Any, lanes: int) -> Any:
-    zero = ir.VectorType(scalar.type, lanes)(None)
-    return builder.shuffle_vector(
-        builder.insert_element(zero, scalar, _INT32(0)), zero, _indices([0] * lanes)
-    )
-
-
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
-
-
-class _Memory:
-    """Emits accesses to `lanes` elements of an array, or to the first `count` of them."""
-
-    def __init__(self, context: Any, builder: Any, kind: Any, array: Any, lanes: int) -> None:
-        self.builder, self.lanes, self.narrow = builder, lanes, kind.dtype == numba.uint16
-        self.array = context.make_array(kind)(context, builder, array)
-        self.vector = ir.VectorType(context.get_data_type(kind.dtype), lanes)
-
-    def load(self, index: Any, count: Any = None) -> Any:
-        if count is None:
-            loaded = self.builder.load(self._at(index), align=1)
-        else:
-            name = f"llvm.masked.load.v{self.lanes}{'i16' if self.narrow else 'f32'}.p0"
-            operands = self._at(index), _INT32(1), self._mask(count), self.vector(None)
-            loaded = _call(self.builder, name, self.vector, *operands)
-        if not self.narrow:
-            return loaded
-        shift = _indices([16] * self.lanes)
-        bits = self.builder.shl(self.builder.zext(loaded, shift.type), shift)
-        return self.builder.bitcast(bits, ir.VectorType(_FLOAT, self.lanes))
-
-    def store(self, index: Any, vector: Any, count: Any = None) -> None:
-        if count is None:
-            self.builder.store(vector, self._at(index), align=1)
-        else:
-            operands = vector, self._at(index), _INT32(1), self._mask(count)
-            _call(self.builder, f"llvm.masked.store.v{self.lanes}f32.p0", ir.VoidType(), *operands)
-
-    def branch_on(self, count: Any) -> Any:
-        """Whole vectors, then partial ones: masks are slow on CPUs that lack them."""
-        return self.builder.if_else(self.builder.icmp_signed(">=", count, _INT64(self.lanes)), likely=True)
-
-    def _at(self, index: Any) -> Any:
-        return self.builder.bitcast(self.builder.gep(self.array.data, [index]), self.vector.as_pointer())
-
-    def _mask(self, count: Any) -> Any:
-        counts = _splat(self.builder, self.builder.trunc(count, _INT32), self.lanes)
-        return self.builder.icmp_signed("<", _indices(range(self.lanes)), counts)
 
 
 @intrinsic(prefer_literal=True)
@@ -99,79 +260,60 @@ def zeros(typing: Any, lanes: Any) -> Any:
     return _vector_of(lanes)(lanes), lambda *_: ir.VectorType(_FLOAT, lanes.literal_value)(None)
 
 
-@intrinsic
-def add(typing: Any, left: Any, right: Any) -> Any:
-    return left(left, left), lambda context, builder, signature, args: builder.fadd(*args)
-
-
-@intrinsic
-def add_scaled(typing: Any, total: Any, scale: Any, vector: Any) -> Any:
-    """`total + scale * vector`, for a scalar `scale`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
-        scales = _splat(builder, args[1], total.lanes)
-        return _call(builder, f"llvm.fmuladd.v{total.lanes}f32", scales.type, scales, args[2], args[0])
-
-    return total(total, numba.float32, total), emit
-
-
 @intrinsic(prefer_literal=True)
-def load(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
-    """The elements from `index` on, all of which must exist."""
+def read(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """The elements of a contiguous array from the flat `index` on, with zeros past its end."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
-        return _Memory(context, builder, array, args[0], lanes.literal_value).load(args[1])
+    def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
+        memory = context.make_array(array)(context, builder, args[0])
+        pointer, count = builder.gep(memory.data, [args[1]]), builder.sub(memory.nitems, args[1])
+        return Emitter(builder, lanes.literal_value).load(pointer, array.dtype, count)
 
-    return _vector_of(lanes)(array, numba.int64, lanes), emit
-
-
-@intrinsic(prefer_literal=True)
-def load_any(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
-    """`load`, with zeros for the lanes past the end of the array."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
-        memory = _Memory(context, builder, array, args[0], lanes.literal_value)
-        count = builder.sub(memory.array.nitems, args[1])
-        result = cgutils.alloca_once(builder, ir.VectorType(_FLOAT, memory.lanes))
-        with memory.branch_on(count) as (whole, part):
-            with whole:
-                builder.store(memory.load(args[1]), result)
-            with part:
-                builder.store(memory.load(args[1], count), result)
-        return builder.load(result)
-
-    return _vector_of(lanes)(array, numba.int64, lanes), emit
+    return _vector_of(lanes)(array, INT, lanes), generate
 
 
 @intrinsic
-def store(typing: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
-    """Write the first `count` lanes, or all if there are fewer, to a float32 array."""
+def write(typing: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
+    """Put the first `count` lanes, or all if there are fewer, at the flat `index` of a contiguous array."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> None:
-        memory = _Memory(context, builder, array, args[0], vector.lanes)
-        with memory.branch_on(args[3]) as (whole, part):
-            with whole:
-                memory.store(*args[1:3])
-            with part:
-                memory.store(*args[1:])
+    def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> None:
+        pointer = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        Emitter(builder, vector.lanes).store(pointer, args[2], array.dtype, args[3])
 
-    return numba.void(array, numba.int64, vector, numba.int64), emit
+    return numba.void(array, INT, vector, INT), generate
 
 
-@intrinsic
-def transpose(typing: Any, source: Any, first: Any, stride: Any, target: Any, place: Any) -> Any:
-    """`target[place + j * LANES + i] = source[first + i * stride + j]` for i and j below SQUARE."""
+def _arithmetic(lanes: int) -> Any:
+    @instruction(numba.void, INT, KIND, INT, INT, KIND, numba.boolean, lanes=lanes)
+    def step(emit: Emitter, out: Any, out_kind: Any, a: Any, b: Any, kind: Any, product: Any) -> None:
+        builder = emit.builder
+        out, a, b = (emit.pointer(address, numba.uint8) for address in (out, a, b))
+        x, y = emit.load(a, out_kind), emit.load(b, kind)
+        is_integer = isinstance(x.type.element, ir.IntType)
+        times, plus = (builder.mul, builder.add) if is_integer else (builder.fmul, builder.fadd)
+        emit.store(out, builder.select(product, times(x, y), plus(x, y)), out_kind)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> None:
-        reader = _Memory(context, builder, source, args[0], SQUARE)
-        writer = _Memory(context, builder, target, args[3], SQUARE)
-        rows = [reader.load(builder.add(args[1], builder.mul(args[2], _INT64(i)))) for i in range(SQUARE)]
-        zipped = [lane // 2 + lane % 2 * SQUARE for lane in range(2 * SQUARE)]
-        halves = _indices(zipped[:SQUARE]), _indices(zipped[SQUARE:])
-        for _ in range(SQUARE.bit_length() - 1):
-            pairs = zip(rows[: SQUARE // 2], rows[SQUARE // 2 :], strict=True)
-            rows = [builder.shuffle_vector(*pair, half) for pair in pairs for half in halves]
-        for j, row in enumerate(rows):
-            writer.store(builder.add(args[4], _INT64(j * LANES)), row)
+    return step
 
-    return numba.void(source, numba.int64, numba.int64, target, numba.int64), emit
+
+_apply_block, _apply_four, _apply_one = _arithmetic(_BLOCK), _arithmetic(4), _arithmetic(1)
+
+
+@register_jitable(forceinline=True)
+def apply(
+    out: int, out_kind: np.ndarray, a: int, b: int, kind: np.ndarray, product: bool, count: int, room: int
+) -> None:
+    """`out = a * b if product else a + b` on `count` elements, and perhaps on as many as `room`.
+
+    These addresses count bytes, and `a` is of the kind of `out`.
+    """
+    wide, narrow, done = out_kind.itemsize, kind.itemsize, 0
+    out_type, b_type = out_kind.dtype, kind.dtype
+    while done < count and done + _BLOCK <= room:
+        _apply_block(out + done * wide, out_type, a + done * wide, b + done * narrow, b_type, product)
+        done += _BLOCK
+    while done + 4 <= count:
+        _apply_four(out + done * wide, out_type, a + done * wide, b + done * narrow, b_type, product)
+        done += 4
+    for at in range(done, count):
+        _apply_one(out + at * wide, out_type, a + at * wide, b + at * narrow, b_type, product)
