@@ -12,6 +12,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _C: Any = torch._C
 _AFTER_VIEWS = _C._after_ADInplaceOrView_keyset
 _PLAIN = (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
+_VERDICTS: dict[int, bool] = {}
 
 
 def version(tensor: Tensor) -> int:
@@ -36,6 +37,14 @@ def applying(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def _is_plain(keys: Any) -> bool:
+    """Whether only a CPU or CUDA kernel lies below autograd. Operations on key sets are slow."""
+    bits = keys.raw_repr()
+    if bits not in _VERDICTS:
+        _VERDICTS[bits] = (keys & _C._after_autograd_keyset & _AFTER_VIEWS).highestPriorityTypeId() in _PLAIN
+    return _VERDICTS[bits]
+
+
 def autograd_kernel(
     op: Any, run: Callable[..., Any], backward: Callable[..., Any], save: Callable[..., None]
 ) -> Callable[..., Any]:
@@ -46,13 +55,8 @@ def autograd_kernel(
     defaults = tuple(argument.default_value for argument in op._schema.arguments)
 
     def below(keys: Any, args: tuple[Any, ...]) -> Any:
-        keys &= _C._after_autograd_keyset
         with _C._AutoDispatchBelowAutograd():
-            return (
-                run(*args)
-                if (keys & _AFTER_VIEWS).highestPriorityTypeId() in _PLAIN
-                else op.redispatch(keys, *args)
-            )
+            return run(*args) if _is_plain(keys) else op.redispatch(keys & _C._after_autograd_keyset, *args)
 
     def forward(ctx: Any, *args: Any) -> Any:
         result = below(args[-1], args[:-1])
@@ -92,7 +96,8 @@ def is_recording() -> bool:
 
 def require(condition: bool | torch.SymBool, message: str) -> None:
     """Check a relation between sizes. Where they depend on data, the compiled graph checks it."""
-    torch._check_value(condition, lambda: message)
+    if condition is not True:
+        torch._check_value(condition, lambda: message)
 
 
 # The kernels behind `scaled_dot_product_attention` on the CPU, which also give and take the logsumexp.

@@ -30,7 +30,7 @@ def primitive(signature: str, *, check: Callable[..., None]) -> Callable[[Callab
         def run(*args: Any) -> Any:
             args += defaults[len(args) :]
             check(*args)
-            for kernel in backends.kernels(family, name, args[0].device.type):
+            for kernel in backends.kernels(family, name, "cpu" if args[0].is_cpu else args[0].device.type):
                 result = kernel(*args)
                 if result is not NotImplemented:
                     return result

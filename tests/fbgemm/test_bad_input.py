@@ -132,6 +132,17 @@ def test_an_error_names_the_cause(message, device):
         FAULTS[message]()
 
 
+@on_the_host
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_reordered_offsets_too_far_apart_to_subtract_are_reported_exactly(device):
+    with pytest.raises(ValueError, match=f"sequence 1 has 1 rows in one batch and {-(2**63) - 2} in"):
+        ops.reorder_batched_ad_indices(OFFSETS, VALUES, t([0, 2, -(2**63), 6]), t([0, 3]), 3)
+
+
+def test_running_sums_may_fall(device):
+    assert ops.asynchronous_complete_cumsum(t([2, -5, 1], device=device)).tolist() == [0, 2, -3, -2]
+
+
 def test_a_sum_that_is_no_part_of_the_result_may_overflow():
     assert ops.asynchronous_exclusive_cumsum(HUGE[:2]).tolist() == [0, 2**30]
 

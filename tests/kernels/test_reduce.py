@@ -93,6 +93,15 @@ def test_nan_and_infinity_stay_in_their_segment(device, op):
     check_reduce(values.to(device).requires_grad_(), MIXED, op)
 
 
+@pytest.mark.parametrize("op", ["sum", "amax", "amin"])
+@pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
+def test_one_column_ignores_the_segments_after_each(device, op, special):
+    lengths = [3, 0, 32, 1, 33, 70, 2, 31]
+    values = torch.randn(sum(lengths))
+    values[[3, 35, 138]] = special
+    check_reduce(values.to(device), lengths, op)
+
+
 @pytest.mark.parametrize("op", ["amax", "prod"])
 def test_ties_and_zeros(device, op):
     values = torch.tensor([2.0, 0, 2, 0, 0, -1, 3, 3, 0], device=device, requires_grad=True)

@@ -11,6 +11,8 @@ from njt_kernels.numba.simd import KINDS, apply
 
 # Segments of fewer bytes take about as long to skip as to add.
 SHORT_SEGMENT = 1024
+# This many bytes stay in a core's cache from being cleared to being added to.
+PART = 1 << 17
 
 
 @runtime.loop
@@ -46,16 +48,17 @@ def _scatter(
     offsets: np.ndarray,
 ) -> None:
     """Each part of the output goes through all segments in order, so sums neither race nor vary."""
-    low, high = rows * begin // parts, rows * end // parts
     out_size, size = width * out_kind.itemsize, width * kind.itemsize
-    clear(out + low * out_size, (high - low) * out_size)
-    for segment in range(len(starts)):
-        start, length = starts[segment], offsets[segment + 1] - offsets[segment]
-        first, last = max(start, low), min(start + length, high)
-        if first < last:
-            target, source = out + first * out_size, values + (offsets[segment] + first - start) * size
-            count = (last - first) * width
-            apply(target, out_kind, target, source, kind, False, count, count)
+    for part in range(begin, end):
+        low, high = rows * part // parts, rows * (part + 1) // parts
+        clear(out + low * out_size, (high - low) * out_size)
+        for segment in range(len(starts)):
+            start, length = starts[segment], offsets[segment + 1] - offsets[segment]
+            first, last = max(start, low), min(start + length, high)
+            if first < last:
+                target, source = out + first * out_size, values + (offsets[segment] + first - start) * size
+                count = (last - first) * width
+                apply(target, out_kind, target, source, kind, False, count, count)
 
 
 @runtime.loop
@@ -102,10 +105,11 @@ def add_segments(values: Tensor, starts: np.ndarray, offsets: np.ndarray, rows: 
         return NotImplemented
     values, row_shape = values.contiguous(), values.shape[1:]
     out = runtime.empty((rows, *row_shape), elements.accumulator(values.dtype))
-    pieces = 1 if values.nbytes < SHORT_SEGMENT * len(starts) else runtime.PIECES_PER_THREAD
-    parts = torch.get_num_threads() * pieces
+    cost = out.nbytes + 2 * values.nbytes
+    affordable = values.nbytes // (SHORT_SEGMENT * max(len(starts), 1))
+    parts = max(min(out.nbytes // PART, affordable), runtime.threads_for(cost))
     tensors = out.data_ptr(), KINDS[out.dtype], values.data_ptr(), KINDS[values.dtype]
-    _scatter(parts, out.nbytes + 2 * values.nbytes, parts, rows, row_shape.numel(), *tensors, starts, offsets)
+    _scatter(parts, cost, parts, rows, row_shape.numel(), *tensors, starts, offsets)
     return out.to(values.dtype)
 
 

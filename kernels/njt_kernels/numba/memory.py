@@ -3,6 +3,7 @@
 Nothing here checks bounds, and the caller keeps the tensors alive.
 """
 
+import functools
 from typing import Any
 
 import numba
@@ -31,7 +32,7 @@ def has_whole_rows(tensor: Tensor, first_dim: int) -> bool:
 def whole_rows(values: Tensor) -> tuple[Tensor, int, int]:
     """`values`, copied unless each row is contiguous; the bytes in a row; and the bytes from row to row."""
     values = values if has_whole_rows(values, 1) else values.contiguous()
-    return values, values.shape[1:].numel() * values.itemsize, values.stride(0) * values.itemsize
+    return values, values.shape[1:].numel() * values.itemsize, values.stride()[0] * values.itemsize
 
 
 def end_of(tensor: Tensor) -> int:
@@ -80,24 +81,38 @@ def _copy_block(typing: Any, target: Any, source: Any) -> Any:
 
 
 @register_jitable(forceinline=True)
+def _copy_run(target: int, source: int, size: int, ends: tuple[int, int]) -> None:
+    if size + BLOCK > min(ends[0] - target, ends[1] - source, 5 * BLOCK):
+        _memcpy(target, source, size)
+        return
+    _copy_block(target, source)
+    done = BLOCK
+    while done < size:
+        _copy_block(target + done, source + done)
+        done += BLOCK
+
+
+@register_jitable(forceinline=True)
 def copy_rows(target: int, source: int, rows: int, size: int, stride: int, ends: tuple[int, int]) -> None:
     """Pack `rows` rows of `size` bytes that lie `stride` bytes apart.
 
     It may spoil the target up to `ends[0]`, and read the source up to `ends[1]`.
     """
-    runs, run = (1, rows * size) if stride == size else (rows, size)
-    for row in range(runs):
-        to, at = target + row * size, source + row * stride
-        if run + BLOCK <= min(ends[0] - to, ends[1] - at, 5 * BLOCK):
-            for done in range(0, run, BLOCK):
-                _copy_block(to + done, at + done)
-        else:
-            _memcpy(to, at, run)
+    if stride == size:
+        _copy_run(target, source, rows * size, ends)
+    else:
+        for row in range(rows):
+            _copy_run(target + row * size, source + row * stride, size, ends)
 
 
 def filler(value: elements.Scalar, dtype: torch.dtype) -> np.ndarray:
     """The bits of `value`, for `fill`."""
-    return np.array([elements.scalar_bits(value, dtype)], f"i{dtype.itemsize}")
+    return _filler(elements.scalar_bits(value, dtype), dtype.itemsize)
+
+
+@functools.lru_cache(maxsize=256)
+def _filler(bits: int, size: int) -> np.ndarray:
+    return np.array([bits], f"i{size}")
 
 
 @register_jitable
@@ -111,10 +126,11 @@ def fill(target: int, size: int, value: np.ndarray) -> None:
             out[at] = element
 
 
-@register_jitable
+@register_jitable(forceinline=True)
 def segment_of(offsets: np.ndarray, row: int) -> int:
     low, high = 0, len(offsets) - 1
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if offsets[middle] <= row else (low, middle)
-    return low
+    # An index that is known not to be negative spares each access the test for that.
+    return max(low, 0)

@@ -29,7 +29,7 @@ def _pad(
 ) -> None:
     """Covers the slots of the flattened `(B, length)`. Each gap between sequences is filled at once."""
     done, ends = begin, (out + end * size, values_end)
-    for sequence in range(begin // length, (end - 1) // length + 1):
+    for sequence in range(max(begin // length, 0), (end - 1) // length + 1):
         kept = min(offsets[sequence + 1] - offsets[sequence], length)
         slot = sequence * length + (length - kept if left else 0)
         first, last = max(slot, begin), min(slot + kept, end)

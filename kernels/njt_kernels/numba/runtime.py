@@ -68,7 +68,7 @@ def loop(body: Callable[..., None] | None = None, **options: Any) -> Any:
     drive = _driver(body, options)
 
     def run(count: int, cost: int, *args: Any) -> None:
-        threads = 1 if cost < SERIAL_COST or count < 2 or _forked else torch.get_num_threads()
+        threads = 1 if count < 2 else threads_for(cost)
         if threads > 1 and not _openmp():
             cuts = [count * part // threads for part in range(threads + 1)]
             pieces = itertools.pairwise(cuts)
@@ -80,6 +80,11 @@ def loop(body: Callable[..., None] | None = None, **options: Any) -> Any:
             raise RuntimeError(f"the Numba loop {body.__name__} raised, or ran out of memory")
 
     return run
+
+
+def threads_for(cost: int) -> int:
+    """How many threads share a job of this cost."""
+    return 1 if cost < SERIAL_COST or _forked else torch.get_num_threads()
 
 
 def array(tensor: Tensor) -> np.ndarray:

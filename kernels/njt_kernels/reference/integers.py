@@ -23,11 +23,11 @@ def checked_entries(entries: Tensor, low: int, high: int, rising: bool, op: str,
 
 
 def _check_on_host(entries: np.ndarray, low: int, high: int, rising: bool, op: str, name: str) -> None:
-    if len(entries) and not low <= int(entries.min()) <= int(entries.max()) <= high:
+    if len(entries) and not low <= int(entries[entries.argmin()]) <= int(entries[entries.argmax()]) <= high:
         at = next(at for at, entry in enumerate(entries.tolist()) if not low <= entry <= high)
         bound = f"less than {low}" if int(entries[at]) < low else f"more than {high}"
         raise ValueError(f"{op}: {name}[{at}] is {entries[at]}, and must not be {bound}")
-    if rising and (falls := entries[1:] < entries[:-1]).any():
+    if rising and np.count_nonzero(falls := entries[1:] < entries[:-1]):
         at = int(falls.argmax()) + 1
         raise ValueError(
             f"{op}: {name} must not decrease, but {name}[{at}] is {entries[at]}, after {entries[at - 1]}"
