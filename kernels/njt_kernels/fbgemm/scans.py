@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt_kernels import checks, metadata
-from njt_kernels.fbgemm.composite import composite, is_running, last_entry
-from njt_kernels.ops.copy import segment_copy
+from njt_kernels import checks
+from njt_kernels.fbgemm.composite import composite, last_entry
 from njt_kernels.ops.integers import checked_cumsum
 from njt_kernels.ops.offsets import check_integers, copy_offsets, lengths_to_offsets, row_index
 
@@ -36,15 +35,6 @@ def asynchronous_exclusive_cumsum(t_in: Tensor) -> Tensor:
     return asynchronous_complete_cumsum(t_in.flatten()[:-1])[: t_in.numel()].view(t_in.shape)
 
 
-def _positions(offsets: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
-    """Each segment's positions are the first few of the longest's, where the host knows which that is."""
-    longest = metadata.known_longest(offsets) if is_running(offsets) else None
-    if longest is None:
-        return row_index(offsets, rows)[1].to(dtype)
-    counting = torch.arange(longest, device=offsets.device).to(dtype)
-    return segment_copy(counting, offsets.new_zeros(offsets.shape[0] - 1), offsets, rows)
-
-
 @composite("(Tensor offsets, SymInt range_size) -> Tensor")
 def offsets_range(offsets: Tensor, range_size: int) -> Tensor:
     """Each element's position in its segment. `offsets` holds the starts, and `range_size` the last end."""
@@ -52,7 +42,7 @@ def offsets_range(offsets: Tensor, range_size: int) -> Tensor:
     checks.check_size("offsets_range", "range_size", range_size)
     ends = torch.cat([offsets.long(), offsets.new_full((1,), range_size, dtype=torch.int64)])
     longest = torch.iinfo(offsets.dtype).max + 1 if offsets.itemsize < 8 else None
-    return _positions(copy_offsets(ends, None, range_size, longest), range_size, offsets.dtype)
+    return row_index(copy_offsets(ends, None, range_size, longest), range_size)[1].to(offsets.dtype)
 
 
 @composite("(Tensor t_in, SymInt[]? shape=None) -> Tensor")
@@ -62,4 +52,4 @@ def lengths_range(t_in: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         checks.check_size("lengths_range", "shape", size)
     total = None if shape is None else math.prod(shape)
     offsets = lengths_to_offsets(t_in, total)
-    return _positions(offsets, last_entry(offsets) if total is None else total, t_in.dtype)
+    return row_index(offsets, last_entry(offsets) if total is None else total)[1].to(t_in.dtype)

@@ -9,6 +9,7 @@ from njt_kernels.entries import INT64_MAX
 from njt_kernels.numba import runtime
 from njt_kernels.numba.integers import scan
 from njt_kernels.numba.memory import segment_of
+from njt_kernels.numba.pieces import in_blocks
 
 
 @runtime.jit
@@ -23,10 +24,13 @@ def _select(starts: np.ndarray, lengths: np.ndarray, offsets: np.ndarray, index:
 
 @runtime.loop
 def _row_index(begin: int, end: int, out: np.ndarray, offsets: np.ndarray) -> None:
+    """What is written past the end of a sequence, the next ones overwrite."""
+    sequences, positions = out[0], out[1]
     for sequence in range(segment_of(offsets, begin), segment_of(offsets, end - 1) + 1):
         start = offsets[sequence]
-        for row in range(np.uint64(max(start, begin)), np.uint64(min(offsets[sequence + 1], end))):
-            out[0, row], out[1, row] = sequence, np.int64(row) - start
+        first, last = max(start, begin), min(offsets[sequence + 1], end)
+        for row in range(np.uint64(first), np.uint64(first + in_blocks(last - first, end - first))):
+            sequences[row], positions[row] = sequence, np.int64(row) - start
 
 
 def lengths_to_offsets(lengths: Tensor, total: int | None, max_length: int | None) -> Tensor:

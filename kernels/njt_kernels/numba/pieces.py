@@ -16,6 +16,8 @@ PIECE = 1 << 16
 PIECES = 32
 # Rows narrower than this are walked a column at a time, which keeps the running value in a register.
 NARROW = 4
+# Elements that a vectorised loop covers without a remainder.
+BLOCK = 32
 
 _DTYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -86,6 +88,12 @@ def segments_from(offsets: np.ndarray, item: int) -> int:
         else:
             high = middle
     return low
+
+
+@numba.njit
+def in_blocks(length: int, room: int) -> int:
+    """`length` rounded up, if there is room: a loop that ends where a short segment does is mispredicted."""
+    return min((length + BLOCK - 1) & -BLOCK, room)
 
 
 @numba.njit

@@ -14,13 +14,12 @@ from torch import Tensor
 from njt_kernels import elements, metadata
 from njt_kernels.numba import pieces, runtime, simd
 from njt_kernels.numba.memory import pointer
-from njt_kernels.numba.pieces import NARROW, number, rows_in, rows_of, segments_from
+from njt_kernels.numba.pieces import NARROW, in_blocks, number, rows_in, rows_of, segments_from
 from njt_kernels.numba.runtime import loop
 from njt_kernels.numba.simd import WIDE
 from njt_kernels.reference.reduce import identity
 
 _STEP = 16
-_BLOCK = 32
 # Rows this wide are summed faster in the order in which they lie.
 _WIDE = 512
 _BAG_WIDTH, _BAG_LENGTH = 16, 1024
@@ -140,12 +139,6 @@ def _minima(begin: int, end: int, values: ndarray, offsets: ndarray, start: Any,
     _fold(begin, end, values, offsets, start, out, _smaller)
 
 
-@numba.njit
-def _in_blocks(length: int, room: int) -> int:
-    """`length` rounded up, if there is room: a loop that ends where a short segment does is mispredicted."""
-    return min((length + _BLOCK - 1) & -_BLOCK, room)
-
-
 @numba.njit(inline="always")
 def _fold_column(
     begin: int,
@@ -162,7 +155,7 @@ def _fold_column(
     for segment in range(segments_from(offsets, begin), segments_from(offsets, end)):
         first, total, has_nan = offsets[segment], start, False
         length = offsets[segment + 1] - first
-        for at in range(_in_blocks(length, len(flat) - first)):
+        for at in range(in_blocks(length, len(flat) - first)):
             element = number(flat[np.uint64(first + at)])
             is_passed = takes_nan | (element == element)
             has_nan |= (at < length) & ~is_passed
@@ -260,7 +253,7 @@ def spread(
         rows = range(np.uint64(first), np.uint64(last))
         if width == 1:
             shared = dense[segment, 0]
-            for at in range(first, first + _in_blocks(last - first, end - first)):
+            for at in range(first, first + in_blocks(last - first, end - first)):
                 if at < last:
                     target[at] = function(shared, source[at], target[at])
         elif width < NARROW:
