@@ -1,12 +1,18 @@
 """Catches in-place changes whose effect would differ from that on a dense tensor."""
 
+import weakref
 from typing import Any
 
 from torch import Tensor
 
 from njt import internals
+from njt.errors import Unsupported
 
 _WATCHED = 32
+_LOST_VIEW = (
+    "this JaggedTensor shares its memory with another across the edge of a compiled graph, where an in-place "
+    "change cannot be followed. Use the out-of-place op, or clone() it first."
+)
 
 
 class Aliases:
@@ -16,24 +22,29 @@ class Aliases:
 
     def __init__(self, source: Tensor | None = None) -> None:
         # Selections along the ragged dim, which are views of a dense tensor but copies here.
-        self.copies: dict[str, tuple[Tensor, int | None]] = {}
+        self.copies: dict[str, tuple[Tensor, int | None, int | None]] = {}
         # The user's tensor that the values share their memory with.
         self.source = source
         self.history: Any = None if source is None else source.grad_fn
 
-    def note_copy(self, description: str, values: Tensor) -> None:
+    def note_copy(self, description: str, copy: Tensor, values: Tensor) -> None:
         """Only the latest are watched, so that a loop over positions stays linear."""
-        self.copies[description] = (internals.version_counter(values), internals.version(values))
+        self.copies[description] = (
+            internals.version_counter(copy),
+            internals.version(copy),
+            internals.version(values),
+        )
         if len(self.copies) > _WATCHED:
             del self.copies[next(iter(self.copies))]
 
     def forget_changed_copies(self) -> None:
         """`x[:, 0] += 1` changes a copy and then assigns it."""
-        self.copies = {key: each for key, each in self.copies.items() if not _changed(*each)}
+        self.copies = {key: each for key, each in self.copies.items() if not _changed(*each[:2])}
 
-    def verify(self) -> None:
-        for description, each in self.copies.items():
-            if _changed(*each):
+    def verify(self, values: Tensor) -> None:
+        for description, (copy, version, own_version) in self.copies.items():
+            # Values that have changed too were assigned to, perhaps in compiled code.
+            if _changed(copy, version) and not _changed(values, own_version):
                 raise RuntimeError(
                     f"{description} of a JaggedTensor is a copy, so changing it in place has not changed the "
                     "JaggedTensor. Assign instead, as in x[:, 0] = y, or clone() the selection first."
@@ -52,3 +63,37 @@ class Aliases:
 
 def _changed(values: Tensor, version: int | None) -> bool:
     return internals.version(values) != version
+
+
+def note_compiled_boundary(x: Tensor, values: Tensor) -> None:
+    """x enters or leaves a compiled function, which does not keep track of which subclasses are views."""
+    root = _root(x)
+    notes = values.untyped_storage().__dict__
+    notes.setdefault("_njt_roots", weakref.WeakValueDictionary())[id(root)] = root
+
+
+def require_known_views(x: Tensor, values: Tensor) -> None:
+    """Before an in-place change that needs a gradient, which autograd must apply to every view."""
+    roots = values.untyped_storage().__dict__.get("_njt_roots", {})
+    if any(each is not _root(x) and each.requires_grad for each in roots.values()):
+        raise RuntimeError(_LOST_VIEW)
+
+
+def note_graph_input(values: Tensor, name: str) -> None:
+    """On Dynamo's stand-ins. A graph treats its jagged inputs as separate, so shared ones must not change."""
+    notes = values.untyped_storage().__dict__
+    notes.setdefault("_njt_inputs", set()).add(name)
+    if notes.get("_njt_changed") and len(notes["_njt_inputs"]) > 1:
+        raise RuntimeError(_LOST_VIEW)
+
+
+def note_traced_change(values: Tensor) -> None:
+    notes = values.untyped_storage().__dict__
+    if len(notes.get("_njt_inputs", ())) > 1:
+        raise Unsupported("it shares its memory with another input of the compiled graph")
+    notes["_njt_changed"] = True
+
+
+def _root(x: Tensor) -> Tensor:
+    base = internals.view_base(x)
+    return x if base is None else base

@@ -57,7 +57,7 @@ _wrap, _unwrap = internals.applying(_Wrap), internals.applying(_Unwrap)
 def unwrap(x: JaggedTensor) -> Tensor:
     """The values, for a rule that only reads them."""
     if x._aliases is not None:
-        x._aliases.verify()
+        x._aliases.verify(x._values)
     if torch.is_grad_enabled() and internals.any_requires_grad(x):
         return _unwrap(x, False)
     return x._values
@@ -66,7 +66,7 @@ def unwrap(x: JaggedTensor) -> Tensor:
 def expose(x: JaggedTensor) -> Tensor:
     """The values, for a result that is a view of them."""
     if x._aliases is not None:
-        x._aliases.verify()
+        x._aliases.verify(x._values)
     return _unwrap(x, True)
 
 
@@ -108,7 +108,9 @@ def noted_as_copy(x: JaggedTensor, description: str, select: Callable[[], Any]) 
         with torch.inference_mode(False), torch.no_grad():
             return noted_as_copy(x, description, select)
     result = select()
-    aliases_of(x).note_copy(description, result._values if type(result) is JaggedTensor else result)
+    aliases_of(x).note_copy(
+        description, result._values if type(result) is JaggedTensor else result, x._values
+    )
     return result
 
 

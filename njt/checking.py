@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from njt.boundary import unwrap, wrap
+from njt.routing import map_tensors
 from njt.tensor import JaggedTensor
 
 # Batching changes the order of sums. These allow for that over a deep model, relative to an output's scale.
@@ -19,7 +20,8 @@ def check(function: Callable[..., Any], *inputs: Any, tolerance: float | None = 
     It finds code that uses T as a number, such as `x.sum(1) / x.size(1)`. Put models in eval mode first.
 
     Dense inputs whose first dim is B are split among the sequences, and cropped if their second is T.
-    Outputs are compared if they are jagged, or dense with a batch dim. Returns the batch's result.
+    Outputs are compared if they are jagged, or dense with a batch dim. If no dense input has two dims, scalar
+    outputs are compared with those for a larger T. Returns the batch's result.
 
     Args:
         tolerance: The largest difference allowed, relative to each output's largest magnitude.
@@ -37,11 +39,32 @@ def check(function: Callable[..., Any], *inputs: Any, tolerance: float | None = 
             if found is not None:
                 _compare(found, expected, f"{name} of sequence {i}", tolerance)
                 compared = True
+    _compare_with_larger_t(function, inputs, named, outputs, tolerance)
     if not compared:
         raise ValueError(
             "njt.check found no output with a part for each sequence: return one before it is reduced"
         )
     return result
+
+
+@torch.no_grad()
+def _compare_with_larger_t(
+    function: Callable[..., Any], inputs: Any, named: Any, outputs: dict[str, Tensor], tolerance: float | None
+) -> None:
+    """A loss has no part for each sequence, but it must not change with T."""
+    tensors = [each for _, each in _leaves((inputs, named), "")]
+    scalars = [name for name, each in outputs.items() if each.dim() == 0]
+    if not scalars or any(each.dim() > 1 and not isinstance(each, JaggedTensor) for each in tensors):
+        return
+
+    def widened(x: Tensor) -> Tensor:
+        if not isinstance(x, JaggedTensor):
+            return x
+        return wrap(unwrap(x), x._frame._replace(rows=x._frame.rows.with_max_length(x.max_length + 1)))
+
+    again = dict(_leaves(function(*map_tensors(widened, inputs), **map_tensors(widened, named)), "output"))
+    for name in scalars:
+        _compare(outputs[name].detach(), again[name], name, tolerance, "with a larger T")
 
 
 def _leaves(tree: Any, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -95,11 +118,13 @@ def _part(output: Tensor, expected: Tensor, i: int, model: JaggedTensor) -> Tens
     return part[tuple(slice(size) for size in expected.shape)] if part.dim() == expected.dim() else part
 
 
-def _compare(found: Tensor, expected: Tensor, where: str, tolerance: float | None) -> None:
+def _compare(
+    found: Tensor, expected: Tensor, where: str, tolerance: float | None, other: str = "alone"
+) -> None:
     advice = "The function may use T as a number (take x.lengths() instead), mix sequences, or be random."
     if found.shape != expected.shape:
         raise AssertionError(
-            f"{where} has shape {tuple(found.shape)} in the batch, {tuple(expected.shape)} alone. {advice}"
+            f"{where} has shape {tuple(found.shape)} in the batch, {tuple(expected.shape)} {other}. {advice}"
         )
     relative = _TOLERANCE.get(expected.dtype.to_real(), 0.0) if tolerance is None else tolerance
     finite = expected[expected.isfinite()]
@@ -108,5 +133,5 @@ def _compare(found: Tensor, expected: Tensor, where: str, tolerance: float | Non
     if wrong.any():
         at = tuple(wrong.nonzero()[0].tolist())
         raise AssertionError(
-            f"{where} is {found[at].item()} at {at} in the batch, but {expected[at].item()} alone. {advice}"
+            f"{where} is {found[at].item()} at {at} in the batch, but {expected[at].item()} {other}. {advice}"
         )

@@ -9,6 +9,11 @@ from njt.assertions import require
 from njt.structure import Ragged
 from njt.tensor import JaggedTensor, make
 
+_NO_SUCH_ROW = (
+    "an index along the ragged dim is out of range for sequence {at}. Slices clamp to each sequence, and a loop "
+    "over all T positions can run on x.to_padded() with x.mask()."
+)
+
 
 def coordinates(x: JaggedTensor, dims: Sequence[int]) -> JaggedTensor:
     """Each element's index into `dims`, flattened together."""
@@ -32,5 +37,5 @@ def row_numbers(ragged: Ragged, sequence: Tensor, position: Tensor) -> Tensor:
     start, end = ragged.offsets[sequence], ragged.offsets[sequence + 1]
     rows = torch.where(position < 0, end, start) + position
     exists = (rows >= start) & (rows < end)
-    require(exists, IndexError, "an index along the ragged dim is out of range for sequence {at}", sequence)
+    require(exists, IndexError, _NO_SUCH_ROW, sequence)
     return rows.clamp(0, torch.sym_max(ragged.rows - 1, 0))

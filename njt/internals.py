@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+from torch._subclasses.functional_tensor import FunctionalTensor, mb_unwrap_functional_tensor
 
 from njt_kernels.internals import applying, in_transform, never_compiled  # noqa: F401
 
@@ -65,6 +65,11 @@ def view_base(tensor: Tensor) -> Tensor | None:
 def same_traced_tensor(a: Tensor, b: Tensor) -> bool:
     """Whether two stand-ins are one tensor. Functionalization wraps a shared input once for each use."""
     return mb_unwrap_functional_tensor(a) is mb_unwrap_functional_tensor(b)
+
+
+def is_functional(tensor: Tensor) -> bool:
+    """Whether a stand-in is AOTAutograd's, which traces a whole graph after Dynamo has found it."""
+    return isinstance(tensor, FunctionalTensor)
 
 
 def tracing_scope(tensor: Tensor) -> dict[str, Any]:
@@ -160,7 +165,7 @@ def dynamo_is_loaded() -> bool:
 
 
 @functools.cache
-def teach_dynamo(subclass: type[Any]) -> None:
+def teach_dynamo(subclass: type[Any], note_input: Callable[[Tensor, str], None]) -> None:
     """Amend three things that Dynamo does with a subclass, for this one alone.
 
     It takes `numel()` from a static shape, which counts the padding. It takes a property for a constant. It
@@ -181,6 +186,8 @@ def teach_dynamo(subclass: type[Any]) -> None:
 
     def bind_inner_sizes_first(self: Any, value: Any, origin: Any) -> None:
         if type(value) is subclass:
+            if origin is not None and self.parent is None:
+                note_input(value._values, origin.name)
             bind_sizes(self, value._extent, origin and source.AttrSource(origin, "_extent"))
         bind_sizes(self, value, origin)
 

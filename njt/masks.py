@@ -8,7 +8,7 @@ from torch import Tensor
 
 from njt import internals
 from njt.assertions import require
-from njt.sizes import holds, is_one
+from njt.sizes import holds, is_one, surely
 from njt.structure import Frame, Ragged
 from njt.tensor import JaggedTensor
 from njt_kernels import metadata
@@ -46,14 +46,27 @@ def check_fill_mask(mask: Tensor, frame: Frame, value: Any) -> None:
     if frame.columns is not None or (isinstance(value, int | float) and value <= _HIDDEN):
         _check_against_keys(mask, frame, true_hides=True)
         return
-    # Elsewhere any rows may be filled, as in masked-token training. A padding mask has as many as are real.
+    _check_not_left_padded(mask, frame, torch.logical_not)
+
+
+def check_factor(factor: Tensor, frame: Frame) -> None:
+    """Pooling multiplies by its mask, which is the same across the features."""
+    jagged = _from_end(frame, frame.layout.ragged)
+    spread = (dim for dim in range(-factor.dim(), 0) if dim not in jagged)
+    if all(is_one(factor.shape[dim]) or surely(factor.stride(dim) == 0) for dim in spread):
+        corner = tuple(slice(None if dim in jagged else 1) for dim in range(-factor.dim(), 0))
+        _check_not_left_padded(factor[corner], frame, lambda each: each != 0)
+
+
+def _check_not_left_padded(mask: Tensor, frame: Frame, shows: Callable[[Tensor], Tensor]) -> None:
+    """Away from attention any rows may be masked, as in masked-token training. Only this pattern is a slip."""
     rows, batch_dim, key_dim = frame.rows, *_from_end(frame, frame.layout.ragged)
 
     def check() -> None:
-        shown, real = _shown(mask, rows, batch_dim, key_dim, True), rows.mask()
+        shown, real = _shown(shows(mask), rows, batch_dim, key_dim, False), rows.mask()
         require((shown == real).all(1) | (shown != real.flip(1)).any(), ValueError, _MESSAGE)
 
-    if frame.layout.dims[key_dim] == "t" and _is_per_sequence(mask, rows, batch_dim, key_dim):
+    if not frame.layout.merged and _is_per_sequence(mask, rows, batch_dim, key_dim):
         _once(mask, rows, check)
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from njt import formatting, internals, packing, routing
+from njt import aliases, formatting, internals, packing, routing
 from njt.aliases import Aliases
 from njt.fingerprint import SOURCE_HASH
 from njt.internals import never_compiled
@@ -172,6 +172,11 @@ class JaggedTensor(Tensor):
     @never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         recording = torch.is_grad_enabled()
+        if recording and op is torch.ops.aten.copy_.default and _same_frames(*args[:2]):
+            # Compilers drop from the gradient a change to an input that is made with gradients off.
+            with internals.counting_versions():
+                args[0]._values.copy_(args[1]._values)
+            return args[0]
         with torch.set_grad_enabled(False), internals.counting_versions():
             result = routing.run_op(op, args, kwargs or {}, () if recording else routing.LAST_RESORTS)
         if op.is_view and type(result) is cls and result._frame.rows is args[0]._frame.rows:
@@ -184,6 +189,11 @@ class JaggedTensor(Tensor):
     @never_compiled
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, ...]]:
         layout, rows, columns = self._frame
+        if type(self._values) is Tensor:
+            aliases.note_compiled_boundary(self, self._values)
+        elif self._aliases is not None and internals.is_functional(self._values):
+            # The tensor is leaving the graph, and its record of copies will not go with it.
+            self._aliases.verify(self._values)
         # Compilers call this before they look for dynamic dims, so eager ops need not pay for the marks.
         varying = {0} if layout.column is None else {0, layout.value_dim(layout.column)}
         setattr(self._values, internals.DYNAMIC_DIMS, varying)
@@ -202,9 +212,10 @@ class JaggedTensor(Tensor):
         frame = Frame(layout, rows, columns)
         if type(values) is not Tensor:
             frame.relate_sizes(values)
-        elif internals.RUNTIME_STRIDES_ARE_WRONG:
-            stride = None
-        return make(values, frame, stride)
+            return make(values, frame, stride)
+        x = make(values, frame, None if internals.RUNTIME_STRIDES_ARE_WRONG else stride)
+        aliases.note_compiled_boundary(x, values)
+        return x
 
     @never_compiled
     def __coerce_same_metadata_as_tangent__(self, dims: Any, expected_type: type | None = None) -> Any:
@@ -226,7 +237,7 @@ def make(values: Tensor, frame: Frame, stride: Any = None) -> JaggedTensor:
     if values.requires_grad or internals.view_base(values) is not None:
         values = values.detach()
     if type(values) is not Tensor and internals.dynamo_is_loaded():
-        internals.teach_dynamo(JaggedTensor)
+        internals.teach_dynamo(JaggedTensor, aliases.note_graph_input)
     size, twin_stride = frame.geometry(values)
     x = internals.make_wrapper(JaggedTensor, values, size, stride or twin_stride)
     x._values, x._frame, x._stride = values, frame, stride
@@ -256,6 +267,10 @@ _NO_TRANSFORMS = (
     "torch.func transforms and forward-mode differentiation do not work on a JaggedTensor. "
     "Use backward() or torch.autograd.grad, or transform a function of x.values()."
 )
+
+
+def _same_frames(a: Tensor, b: Tensor) -> bool:
+    return isinstance(a, JaggedTensor) and isinstance(b, JaggedTensor) and a._frame == b._frame
 
 
 def _refuse_crossing(op: Any, arguments: Any, result: Any) -> None:

@@ -184,6 +184,59 @@ def test_the_long_tail_breaks_the_graph_and_stays_right():
     same(torch.compile(function, backend="aot_eager")(x), function(x))
 
 
+def scaled_in_place(y):
+    y *= 3
+    return y.relu_() + 0
+
+
+def shifted_in_place(y):
+    y[:, 1:] += y[:, :-1].sin()
+    return y + 0
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("function", [scaled_in_place, shifted_in_place])
+def test_a_change_to_an_input_reaches_its_gradient(function, backend):
+    x = batch([3, 1, 4], 4)
+
+    def run(change):
+        y = x * 2
+        result = change(y)
+        return result, y, torch.autograd.grad((result * y).sum(), x)[0]
+
+    for pair in zip(run(torch.compile(function, backend=backend)), run(function), strict=True):
+        same(*pair)
+
+
+@pytest.mark.parametrize("view_first", [False, True])
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_view_across_a_graph_break_is_right_or_refused(grad, view_first):
+    def function(x):
+        y = x * 2
+        z = y[..., :1]
+        torch._dynamo.graph_break()
+        before = 0 if view_first else y.sum()
+        z.mul_(3)
+        return y + before
+
+    x, compiled = batch([3, 1, 4], 4, grad=grad), torch.compile(function, backend="aot_eager")
+    if grad or view_first:
+        with pytest.raises(RuntimeError, match="edge of a compiled graph"):
+            compiled(x)
+    else:
+        same(compiled(x), function(x))
+
+
+def test_changing_a_selection_is_not_lost_in_a_graph():
+    def function(x):
+        y = x * 2
+        y[:, 0].zero_()
+        return y
+
+    with pytest.raises(RuntimeError, match="is a copy"):
+        torch.compile(function, backend="aot_eager", fullgraph=True)(batch([3, 1, 4], 4))
+
+
 def test_a_warm_cache_still_compares_lengths():
     """Trap 2: the graph for inputs that share offsets has no check, and must not serve those that do not."""
 

@@ -109,6 +109,11 @@ def test_check_finds_where_t_leaks(function):
         njt.check(function, JaggedTensor(sequences([2, 4, 1], 4)))
 
 
+def test_check_finds_a_loss_that_counts_the_padding():
+    with pytest.raises(AssertionError, match="larger T"):
+        njt.check(lambda x: (x, x.sum() / len(x.view(-1))), JaggedTensor(sequences([2, 4], 4)))
+
+
 def test_check_cannot_pass_by_comparing_nothing():
     with pytest.raises(ValueError, match="no output"):
         njt.check(torch.sum, JaggedTensor(sequences([2, 4], 4)))

@@ -88,11 +88,12 @@ def test_refusals(x):
         message(lambda: x + x.flip(0)), """sequence 0 has 2 rows in one batch and 3 in the other"""
     )
     expecttest.assert_expected_inline(
-        message(lambda: x[:, 1]), """an index along the ragged dim is out of range for sequence 1"""
+        message(lambda: x[:, 1]),
+        """an index along the ragged dim is out of range for sequence 1. Slices clamp to each sequence, and a loop over all T positions can run on x.to_padded() with x.mask().""",
     )
     expecttest.assert_expected_inline(
         message(lambda: torch.cat([x, x], 1)),
-        """torch.cat will not append floating rows to sequences of uneven lengths. That is how a key-value cache grows, and the model around it takes the next position from T, which is wrong for every shorter sequence. Use njt.append(x, rows) and take positions from x.lengths(), or turn the cache off with use_cache=False.""",
+        """torch.cat will not append floating rows to sequences of uneven lengths. That is how a key-value cache grows, and the model around it takes the next position from T, which is wrong for every shorter sequence. Use njt.append(x, rows) and take positions from x.lengths(), or turn the cache off with use_cache=False. To shift rows, use F.pad.""",
     )
 
 
@@ -126,5 +127,6 @@ def test_a_left_padded_mask(x):
         """a dense mask hides real rows of sequence 0 and shows its padding. A JaggedTensor stands for a right-padded batch: pad on the right (padding_side="right"), or pass no mask.""",
     )
     assert "right-padded" in message(lambda: x.masked_fill(~left, 0))
+    assert "right-padded" in message(lambda: x[..., None] * left.float()[..., None])
     assert "right-padded" in message(lambda: (q @ q.mT).masked_fill(~left[:, None, None], -1e9))
     assert x.masked_fill(torch.eye(3, dtype=torch.bool), 0).tolist() == [[0, 2], [3], [4, 5, 0]]

@@ -87,6 +87,14 @@ RULES_WITH_EMPTY = {
         assigned(x, (..., 0), d[:, :1]),
     ),
     "assign_masked": lambda x, d: (assigned(x, x > 0, 0.5), assigned(x, x[..., 0] > 0, TABLE[1])),
+    "shaped_as": lambda x, d: (
+        d[:, None].expand_as(x).sum(1),
+        torch.broadcast_tensors(d[:, None], x)[0].sum(1),
+        TABLE[: x.size(1)].repeat(len(d), 1, 1).view_as(x).sum(1),
+    ),
+    "attention_sink": lambda x, d: torch.cat([x @ x.mT, d[:, None, :1].expand(-1, x.size(1), -1)], 2).softmax(
+        2
+    )[..., :-1],
     "triangles": lambda x, d: ((x @ x.mT).tril(-1), x.triu()),
     "scores": lambda x, d: [
         f(x @ x[:, 1:].mT)

@@ -105,6 +105,8 @@ def index_put(
 def scatter(op: Op, x: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any) -> Tensor:
     if isinstance(source, Tensor) and source.dim() == index.dim():
         source = source[tuple(slice(size) for size in index.shape)]
+        if isinstance(source, JaggedTensor) and not isinstance(index, JaggedTensor):
+            index = index.view_as(source)
     if isinstance(x, JaggedTensor) and isinstance(index, JaggedTensor) and x._frame.layout.is_dense(dim):
         frame = common_frame([x, index, source])
         if frame.columns is None and frame.layout is x._frame.layout:

@@ -9,18 +9,15 @@ import torch
 from torch import Tensor
 
 from njt import internals
-from njt.boundary import expose, unwrap
+from njt.boundary import expose, unwrap, wrap
 from njt.cropping import arranged, padded
 from njt.internals import Op
-from njt.operands import common_frame, in_frame
+from njt.operands import align, common_frame
 from njt.routing import LAST_RESORTS, Rule, family, map_tensors, rule, run_op, tensors_in
-from njt.sizes import surely
-from njt.structure import Frame
 from njt.tensor import JaggedTensor
 
 DECOMPOSED = """
-    to type_as pin_memory chalf conj reshape_as view_as unflatten ravel expand_as broadcast_to
-    movedim moveaxis swapaxes swapdims mT mH adjoint numpy_T matrix_H atleast_1d
+    to type_as pin_memory chalf conj unflatten ravel broadcast_to movedim moveaxis swapaxes swapdims mT mH adjoint numpy_T matrix_H atleast_1d
     atleast_2d atleast_3d concat concatenate hstack vstack dstack row_stack column_stack fliplr flipud msort
     tile nonzero_numpy argwhere where.default special_softmax special_log_softmax special_logsumexp
     linalg_matmul linalg_vecdot cosine_similarity pairwise_distance sum_to_size result_type narrow.Tensor
@@ -33,19 +30,25 @@ def decomposed(op: Op, *args: Any, **kwargs: Any) -> Any:
     return internals.AboveAutograd(JaggedTensor, run_op).run(internals.decompose, (op, *args), kwargs)
 
 
+@rule("expand_as view_as reshape_as")
+def shaped_as(op: Op, x: Tensor, model: Tensor) -> Tensor:
+    """A dense tensor takes the lengths of a jagged one with its shape."""
+    if isinstance(x, JaggedTensor) or not isinstance(model, JaggedTensor):
+        return decomposed(op, x, model)
+    source = x if op is torch.ops.aten.expand_as.default else decomposed(op, x, model)
+    return wrap(align(source, model._frame).expand(model._values.shape), model._frame)
+
+
 @rule("broadcast_tensors")
 def broadcast_tensors(op: Op, tensors: list[Tensor]) -> Any:
-    """Where the T of jagged operands differ, all take the larger."""
     frame = common_frame(tensors)
-    return decomposed(op, [in_frame(x, frame) if _differs_in_t(x, frame) else x for x in tensors])
-
-
-def _differs_in_t(x: Tensor, frame: Frame) -> bool:
-    return (
-        isinstance(x, JaggedTensor)
-        and x._frame.layout is frame.layout
-        and not surely(x.max_length == frame.rows.max_length)
-    )
+    same = [x if isinstance(x, JaggedTensor) and x._frame == frame else None for x in tensors]
+    rows = [align(x, frame) for x in tensors]
+    shape = torch.broadcast_shapes(*(each.shape for each in rows))
+    return [
+        x if x is not None and x._values.shape == shape else wrap(each.expand(shape), frame)
+        for x, each in zip(same, rows, strict=True)
+    ]
 
 
 @family

@@ -43,7 +43,8 @@ def cat(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not kinds <= {"t", "s"}:
         raise Unsupported("joining along a merged dim would put padding between the sequences")
     pieces = [with_rows_along(each, dim) if isinstance(each, JaggedTensor) else each for each in pieces]
-    _refuse_cache_growth(pieces, dim)
+    if x._frame.columns is None:
+        _refuse_cache_growth(pieces, dim)
     return cat_rows(pieces)
 
 
@@ -110,7 +111,7 @@ def _refuse_cache_growth(pieces: list[Tensor], dim: int) -> None:
                 "torch.cat will not append floating rows to sequences of uneven lengths. That is how a "
                 "key-value cache grows, and the model around it takes the next position from T, which is "
                 "wrong for every shorter sequence. Use njt.append(x, rows) and take positions from "
-                "x.lengths(), or turn the cache off with use_cache=False."
+                "x.lengths(), or turn the cache off with use_cache=False. To shift rows, use F.pad."
             )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from njt import internals
+from njt.aliases import note_traced_change, require_known_views
 from njt.boundary import unwrap, wrap
 from njt.errors import Unsupported
 from njt.formatting import describe
@@ -30,9 +31,12 @@ def refuse_dense_target(target: Tensor) -> None:
 
 def change_values(x: JaggedTensor, change: Callable[[Tensor], Any], operands: Any) -> JaggedTensor:
     """Apply an in-place `change` to x's values, so that autograd sees it in x and in every view of x."""
+    if not has_data(x._values):
+        note_traced_change(x._values)
     if not (torch.is_grad_enabled() and internals.any_requires_grad(x, *operands)):
         change(unwrap(x))
         return x
+    require_known_views(x, x._values)
     source = None if x._aliases is None else x._aliases.source
     if (
         source is not None

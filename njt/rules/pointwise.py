@@ -11,7 +11,7 @@ from njt.boundary import unwrap, wrap
 from njt.cropping import batch_first
 from njt.errors import Unsupported
 from njt.internals import Op
-from njt.masks import check_additive_mask, check_fill_mask
+from njt.masks import check_additive_mask, check_factor, check_fill_mask
 from njt.operands import align_elementwise, common_frame
 from njt.routing import Rule, family, rule
 from njt.rules.mutation import pointwise_in_place
@@ -90,6 +90,8 @@ def add_or_multiply(kind: str, op: Callable[..., Any], a: Any, b: Any, *rest: An
     layout, rows, columns = frame = x._frame
     if columns is not None and kind == "add":
         check_additive_mask(dense, frame)
+    if columns is None and kind == "mul" and dense.dim() >= layout.ndim - layout.batch:
+        check_factor(dense, frame)
     if columns is None and layout.trailing < dense.dim() <= layout.ndim and dense.dtype == x._values.dtype:
         table, values = batch_first(dense, frame), unwrap(x)
         sizes = zip(table.shape[2:], values.shape[1:], strict=True)
