@@ -122,7 +122,7 @@ def _put(emit: Emitter, sums: list[list[Any]], rows: list[Any], columns: Any, ad
         emit.store(pointer, builder.load(total), count=count)
 
 
-_strip_1, _strip_2, _strip_3, _strip_4 = map(_product_strip, (8, 6, 4, 4), (1, 2, 3, 4))
+_strip_1, _strip_2, _strip_3, _strip_4 = map(_product_strip, (8, 4, 4, 4), (1, 2, 3, 4))
 
 
 @routine
