@@ -18,6 +18,8 @@ from njt_kernels import elements
 
 # Short runs go by whole blocks, past their end: the branches of an exact copy cost more than the excess.
 BLOCK = 128
+# glibc copies runs that outgrow a core's cache by another method, which is slower.
+CHUNK = 1 << 16
 _BYTES = ir.IntType(8).as_pointer()
 
 
@@ -83,7 +85,8 @@ def _copy_block(typing: Any, target: Any, source: Any) -> Any:
 @register_jitable(forceinline=True)
 def _copy_run(target: int, source: int, size: int, ends: tuple[int, int]) -> None:
     if size + BLOCK > min(ends[0] - target, ends[1] - source, 5 * BLOCK):
-        _memcpy(target, source, size)
+        for done in range(0, size, CHUNK):
+            _memcpy(target + done, source + done, min(CHUNK, size - done))
         return
     _copy_block(target, source)
     done = BLOCK
