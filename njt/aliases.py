@@ -87,10 +87,13 @@ def note_graph_input(values: Tensor, name: str) -> None:
         raise RuntimeError(_LOST_VIEW)
 
 
-def note_traced_change(values: Tensor) -> None:
+def note_traced_change(values: Tensor, recorded: bool) -> None:
     notes = values.untyped_storage().__dict__
     if len(notes.get("_njt_inputs", ())) > 1:
         raise Unsupported("it shares its memory with another input of the compiled graph")
+    if recorded and "_njt_inputs" in notes:
+        # Under Inductor, AOTAutograd then miscounts the outputs of the forward graph (seen on torch 2.13).
+        raise Unsupported("it is an input of the compiled graph and needs a gradient; clone() it first")
     notes["_njt_changed"] = True
 
 

@@ -299,6 +299,7 @@ def _dynamic_dims(x: JaggedTensor) -> set[int]:
 
 def _returned_by_compiled_function(x: JaggedTensor, dims: Any) -> None:
     """AOTAutograd marks the dynamic dims of each output, which is the one chance to meet its node."""
+    aliases.note_compiled_boundary(x, x._values)
     frame, shape, dtype, device = x._frame, x._values.shape, x.dtype, x.device
     internals.supply_unused_gradient(x, lambda: make(torch.zeros(shape, dtype=dtype, device=device), frame))
 

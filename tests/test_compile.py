@@ -227,6 +227,12 @@ def test_a_view_across_a_graph_break_is_right_or_refused(grad, view_first):
         same(compiled(x), function(x))
 
 
+def test_an_output_with_a_view_among_the_outputs_refuses_changes():
+    y, _view = torch.compile(lambda x: (y := x * 2, y.mT), backend="aot_eager")(batch([3, 1, 4], 4))
+    with pytest.raises(RuntimeError, match="edge of a compiled graph"):
+        y.mul_(3)
+
+
 def test_changing_a_selection_is_not_lost_in_a_graph():
     def function(x):
         y = x * 2

@@ -31,9 +31,10 @@ def refuse_dense_target(target: Tensor) -> None:
 
 def change_values(x: JaggedTensor, change: Callable[[Tensor], Any], operands: Any) -> JaggedTensor:
     """Apply an in-place `change` to x's values, so that autograd sees it in x and in every view of x."""
+    recorded = torch.is_grad_enabled() and internals.any_requires_grad(x, *operands)
     if not has_data(x._values):
-        note_traced_change(x._values)
-    if not (torch.is_grad_enabled() and internals.any_requires_grad(x, *operands)):
+        note_traced_change(x._values, recorded)
+    if not recorded:
         change(unwrap(x))
         return x
     require_known_views(x, x._values)
