@@ -61,7 +61,7 @@ def _run(suite: str, device: torch.device, arguments: argparse.Namespace) -> lis
 
 
 def _chart(results: list[harness.Result], title: str, path: Path) -> None:
-    """A dot for each case, in a line for each kind of work."""
+    """A dot for each case and peer, in a line for each kind of work."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -70,12 +70,19 @@ def _chart(results: list[harness.Result], title: str, path: Path) -> None:
     compared = [result for result in results if result.peers]
     figure = Figure(figsize=(8, 1.5 + 0.3 * len({result.work for result in compared})), layout="constrained")
     axes = figure.subplots()
-    axes.scatter([result.speedup for result in compared], [result.work for result in compared], alpha=0.6)
+    works = list(dict.fromkeys(result.work for result in compared))
+    for peer in dict.fromkeys(peer for result in compared for peer in result.peers):
+        met = [result for result in compared if peer in result.peers]
+        ratios = [result.peers[peer] / result.ours for result in met]
+        axes.scatter(ratios, [works.index(result.work) for result in met], alpha=0.7, label=peer)
+    axes.set_yticks(range(len(works)), works)
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center", title="against")
     axes.axvline(1, color="grey")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.invert_yaxis()
-    axes.set(title=title, xlabel="speed against the fastest peer")
+    axes.set(title=title, xlabel="how many times as fast njt is")
     figure.savefig(path)
 
 

@@ -154,7 +154,7 @@ def counting_versions() -> Any:
 def ignoring_overrides(function: Any) -> Callable[..., Any]:
     """A Python torch function that skips its own __torch_function__ check, but not those of its callees."""
     names = {**function.__globals__}
-    names["has_torch_function"] = names["has_torch_function_unary"] = lambda _: False
+    names.update({f"has_torch_function{kind}": lambda *_: False for kind in ("", "_unary", "_variadic")})
     copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

@@ -25,6 +25,7 @@ class Layout:
         self.ndim = len(dims)
         self.axes = "".join(dims)
         self.merged = len(self.axes) > self.ndim
+        self.is_standard = dims[:2] == ("b", "t") and not self.merged
         self.batch, self.ragged = self._dim_of("b"), self._dim_of("t")
         self.column = self._dim_of("s") if "s" in self.axes else None
         # How many of the last dims are also the last dims of the values.

@@ -1,5 +1,6 @@
 """The structure of a batch: how its rows are cut into sequences."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -168,10 +169,12 @@ class Frame(NamedTuple):
         """`(B, T, *values.shape[1:])`, which the layout's slots index."""
         return (self.rows.batch, self.rows.max_length, *values.shape[1:])
 
-    def geometry(self, values: Tensor) -> tuple[list[Size], list[Size]]:
+    def geometry(self, values: Tensor) -> tuple[Sequence[Size], Sequence[Size]]:
         """The sizes and strides of the padded tensor."""
         row_stride = values.stride()
         strides = (self.rows.max_length * row_stride[0], *row_stride)
+        if self.layout.is_standard:
+            return self.axis_sizes(values), strides
         return self.layout.shape(self.axis_sizes(values)), [strides[each[-1]] for each in self.layout.slots]
 
     def relate_sizes(self, values: Tensor) -> None:

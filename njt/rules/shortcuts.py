@@ -43,7 +43,7 @@ def _view(function: Callable[..., Any], x: JaggedTensor, *args: Any) -> Any:
 _shortcut(
     pointwise.pointwise, *_spellings(_POINTWISE), *(getattr(Tensor, each) for each in _OPERATORS.split())
 )
-_shortcut(pointwise.pointwise, F.gelu)
+_shortcut(pointwise.pointwise, F.gelu, torch.dropout)
 _shortcut(pointwise.add, *_spellings("add"), Tensor.__add__, Tensor.__radd__)
 _shortcut(pointwise.mul, *_spellings("mul"), Tensor.__mul__, Tensor.__rmul__)
 _shortcut(layers.linear, F.linear)
@@ -51,3 +51,12 @@ _shortcut(layers.layer_norm, torch.layer_norm, torch.rms_norm)
 _shortcut(_view, *(getattr(Tensor, name) for name in _VIEWS.split()))
 for _name in ("values", "offsets", "to_padded", "with_values"):
     _shortcut(getattr(accessors, _name), getattr(torch.ops.njt, _name).default)
+
+
+def _run_body(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """These only pass their arguments on to a function that has a short cut."""
+    return _BODIES[function](*args, **kwargs)
+
+
+_BODIES = {each: internals.ignoring_overrides(each) for each in (F.layer_norm, F.dropout, F.relu)}
+FUNCTIONS.update(dict.fromkeys(_BODIES, _run_body))
