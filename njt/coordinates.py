@@ -10,8 +10,8 @@ from njt.structure import Ragged
 from njt.tensor import JaggedTensor, make
 
 _NO_SUCH_ROW = (
-    "an index along the ragged dim is out of range for sequence {at}. Slices clamp to each sequence, and a loop "
-    "over all T positions can run on x.to_padded() with x.mask()."
+    "an index along the ragged dim is out of range for sequence {at}. Slices clamp to each sequence, and a "
+    "loop over all T positions can run on x.to_padded() with x.mask()."
 )
 
 

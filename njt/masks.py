@@ -59,7 +59,7 @@ def check_factor(factor: Tensor, frame: Frame) -> None:
 
 
 def _check_not_left_padded(mask: Tensor, frame: Frame, shows: Callable[[Tensor], Tensor]) -> None:
-    """Away from attention any rows may be masked, as in masked-token training. Only this pattern is a slip."""
+    """Away from attention any rows may be masked, as in masked-token training. Only this one is a slip."""
     rows, batch_dim, key_dim = frame.rows, *_from_end(frame, frame.layout.ragged)
 
     def check() -> None:

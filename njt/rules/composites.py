@@ -17,11 +17,12 @@ from njt.routing import LAST_RESORTS, Rule, family, map_tensors, rule, run_op, t
 from njt.tensor import JaggedTensor
 
 DECOMPOSED = """
-    to type_as pin_memory chalf conj unflatten ravel broadcast_to movedim moveaxis swapaxes swapdims mT mH adjoint numpy_T matrix_H atleast_1d
-    atleast_2d atleast_3d concat concatenate hstack vstack dstack row_stack column_stack fliplr flipud msort
-    tile nonzero_numpy argwhere where.default special_softmax special_log_softmax special_logsumexp
-    linalg_matmul linalg_vecdot cosine_similarity pairwise_distance sum_to_size result_type narrow.Tensor
-    tensor_split.tensor_indices_or_sections cosine_embedding_loss triplet_margin_loss
+    to type_as pin_memory chalf conj unflatten ravel broadcast_to movedim moveaxis swapaxes swapdims mT mH
+    adjoint numpy_T matrix_H atleast_1d atleast_2d atleast_3d concat concatenate hstack vstack dstack
+    row_stack column_stack fliplr flipud msort tile nonzero_numpy argwhere where.default special_softmax
+    special_log_softmax special_logsumexp linalg_matmul linalg_vecdot cosine_similarity pairwise_distance
+    sum_to_size result_type narrow.Tensor tensor_split.tensor_indices_or_sections cosine_embedding_loss
+    triplet_margin_loss
 """
 
 
