@@ -30,7 +30,7 @@ def test_ratios_are_against_the_fastest_peer_and_beside_their_targets():
         harness.Result("pad", "large", 1e-6, {"fast": 4e-6}, None, None, None, {}),
     ]
     table = harness.table(results)
-    assert "| fast 2.0; slow 9.0 | 1.00x (misses 2.00x) | 50% (meets 40%) |" in table
+    assert "| fast 2.0 (1.00x); slow 9.0 (4.50x) | 1.00x (misses 2.00x) | 50% (meets 40%) |" in table
     assert "| pad | 2.00x | 1.00x |" in table
 
 
