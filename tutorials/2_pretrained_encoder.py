@@ -12,6 +12,7 @@ The model is not touched. The whole change is this:
 
 import argparse
 import itertools
+import os
 import random
 import re
 import time
@@ -62,6 +63,7 @@ def peak_memory(call, device):
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keeps the profiler quiet.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
