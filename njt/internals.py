@@ -21,6 +21,7 @@ Op = torch._ops.OpOverload
 without_torch_function = _C.DisableTorchFunctionSubclass
 any_requires_grad = _C._any_requires_grad
 check = torch._check
+softmax_backward = torch._softmax_backward_data
 
 _BEFORE_2_13 = torch.__version__ < "2.13"
 # torch 2.11 hands __tensor_unflatten__ the wrong outer strides at run time.

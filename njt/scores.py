@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt import internals
 from njt.cropping import zero_absent
 from njt.structure import Ragged
 from njt_kernels.ops.matmul import segment_matmul, segment_outer
@@ -54,7 +55,8 @@ def mixed(weights: Tensor, v: Tensor, queries: Ragged, keys: Ragged) -> Tensor:
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, mask: Tensor, dim: int) -> Tensor:
-        result = torch.where(mask, values, -math.inf).softmax(dim)
+        # On the CPU these two passes take less time than one of `where`.
+        result = zero_absent(values, mask).add_(torch.where(mask, 0.0, -math.inf)).softmax(dim)
         ctx.save_for_backward(result, mask)
         ctx.dim = dim
         return result
@@ -62,8 +64,11 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         result, mask = ctx.saved_tensors
-        weighted = zero_absent(gradient, mask) * result
-        return weighted.addcmul(result, weighted.sum(ctx.dim, keepdim=True), value=-1), None, None
+        return (
+            internals.softmax_backward(zero_absent(gradient, mask), result, ctx.dim, result.dtype),
+            None,
+            None,
+        )
 
 
 def softmax_over_columns(values: Tensor, mask: Tensor, dim: int) -> Tensor:
