@@ -30,7 +30,10 @@ def run_by_length(op: Callable[..., Any], arguments: dict[str, Any], split: Mapp
     batch = _Batch(op, arguments, split)
     groups = batch.groups()
     results = [batch.run(members, lengths) for members, lengths in groups]
-    padded, *probes = batch.probes()
+    try:
+        padded, *probes = batch.probes()
+    except RuntimeError as error:
+        raise Unsupported("its other arguments fit only some lengths of the ragged dim") from error
     order = np.concatenate([members for members, _ in groups] or [np.zeros(0, np.int64)])
     inverse = torch.from_numpy(np.argsort(order))
     outputs = iter(zip(*(tensors_in(each) for each in (*probes, *results)), strict=True))

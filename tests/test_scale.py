@@ -110,7 +110,8 @@ def test_memory_is_flat_over_2000_steps():
             del x
             gc.collect()
             objects = gc.get_objects()
-            live.append((len(objects), sum(each.nbytes for each in objects if type(each) is torch.Tensor)))
+            dense = (each for each in objects if type(each) is torch.Tensor and each.layout == torch.strided)
+            live.append((len(objects), sum(each.nbytes for each in dense)))
             del objects
     print(f"live objects and tensor bytes after 200 and 2,000 steps: {live}")
     assert live[1][0] - live[0][0] < 200
