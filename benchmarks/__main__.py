@@ -89,6 +89,7 @@ def _chart(results: list[harness.Result], title: str, path: Path) -> None:
 def main() -> None:
     arguments = _arguments()
     device = torch.device(arguments.device)
+    harness.steady_the_heap()
     setting = f"{_hardware(device)}, torch {torch.__version__}" + ", kernels only" * arguments.kernels_only
     for suite in arguments.suites:
         results = _run(suite, device, arguments)

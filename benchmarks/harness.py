@@ -3,10 +3,12 @@
 A suite is a module of this package with a generator `cases(device)` that yields `Case`s.
 """
 
+import ctypes
 import dataclasses
 import functools
 import importlib
 import math
+import platform
 import statistics
 import time
 import warnings
@@ -125,6 +127,17 @@ def fbgemm(device: torch.device) -> Any:
     return (
         torch.ops.fbgemm if device.type == "cpu" or getattr(package, "__variant__", "cpu") != "cpu" else None
     )
+
+
+def steady_the_heap() -> None:
+    """Have glibc keep what is freed, up to the 32 MB a block that it would after a while by itself.
+
+    Otherwise a contender's time depends on whether the one before it made the heap shrink.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def measure(case: Case, device: torch.device, seconds: float, kernels_only: bool = False) -> Result:

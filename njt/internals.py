@@ -20,6 +20,7 @@ _Subclass = TypeVar("_Subclass", bound=Tensor)
 Op = torch._ops.OpOverload
 without_torch_function = _C.DisableTorchFunctionSubclass
 any_requires_grad = _C._any_requires_grad
+any_autocast = _C._is_any_autocast_enabled
 check = torch._check
 softmax_backward = torch._softmax_backward_data
 

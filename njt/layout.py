@@ -76,6 +76,11 @@ class Layout:
     def without(self, dims: Sequence[int]) -> "Layout":
         return layout(each for i, each in enumerate(self.dims) if i not in dims)
 
+    @functools.cache  # noqa: B019  Layouts are few, and never freed.
+    def permuted(self, order: tuple[int, ...]) -> tuple["Layout", tuple[int, ...]]:
+        """With its dims in this order, and the order that the dims of the values then take."""
+        return layout(self.dims[dim] for dim in order), (0, *self.value_dims(order))
+
     def with_rank(self, ndim: int) -> "Layout":
         """With dense dims added in front, as broadcasting adds them."""
         return self if ndim == self.ndim else layout(("d",) * (ndim - self.ndim) + self.dims)

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from njt import JaggedTensor, internals
+from njt_kernels.internals import empty_on_cpu, needs_dispatcher
 from njt_kernels.ops.reduce import segment_reduce
 
 
@@ -68,5 +70,31 @@ def test_a_primitive_is_seen_by_modes_and_resolves_lazy_conjugates():
     seen, values, offsets = [], torch.tensor([1j, 2j]), torch.tensor([0, 2])
     with Recorder():
         segment_reduce(values, offsets, "sum")
-    assert seen == [segment_reduce]
+    assert seen == [segment_reduce.op]
     assert segment_reduce(values.conj(), offsets, "sum").tolist() == [-3j]
+    assert segment_reduce(values.conj().imag, offsets, "sum").tolist() == [-3]
+
+
+def test_a_primitive_is_seen_by_the_profiler_and_the_tracer():
+    values, offsets = torch.ones(2), torch.tensor([0, 2])
+    with torch.profiler.profile() as profile:
+        segment_reduce(values, offsets, "sum")
+    assert "njt::segment_reduce" in {event.name for event in profile.events()}
+    graph = make_fx(lambda *args: segment_reduce(*args, "sum"))(values, offsets)
+    assert graph(values + 1, offsets).tolist() == [4]
+
+
+def test_only_plain_calls_skip_the_dispatcher():
+    plain = torch.ones(2), torch.tensor([0, 2]), 1, None
+    assert not needs_dispatcher(plain)
+    with torch.inference_mode():
+        assert not needs_dispatcher(plain)
+    zeros_with_no_memory = torch._efficientzerotensor(2)
+    for each in (torch.ones(2, requires_grad=True), torch.ones(2, device="meta"), zeros_with_no_memory, [1]):
+        assert needs_dispatcher((*plain, each))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (2, 1, 4)], ids=str)
+def test_the_quick_allocation_gives_what_torch_empty_does(shape):
+    found, expected = empty_on_cpu(shape, torch.int16), torch.empty(shape, dtype=torch.int16)
+    assert (found.shape, found.stride(), found.dtype) == (expected.shape, expected.stride(), expected.dtype)

@@ -27,9 +27,14 @@ def check_offsets(op: str, offsets: Tensor, rows: int, device: torch.device) -> 
         raise ValueError(f"{op}: offsets are on {offsets.device} but the values are on {device}")
     if not has_data(offsets):
         return
+    found = metadata.lookup(offsets)
+    if found is not None and found.rows == rows:
+        return
     if offsets.shape[0] == 0:
         raise ValueError(f"{op}: offsets need one entry more than there are sequences, and got none")
-    metadata.cached(offsets, ("ends at", rows), lambda: _check_entries(op, offsets, rows))
+    _check_entries(op, offsets, rows)
+    if found is not None:
+        found.rows = rows
 
 
 def check_segments(op: str, values: Tensor, offsets: Tensor) -> None:
@@ -63,13 +68,6 @@ def check_host_offsets(op: str, offsets: np.ndarray, rows: int | None) -> None:
             f"{op}: the sequences hold {offsets[-1]} rows in all (offsets[{len(offsets) - 1}]), "
             f"but there are {rows} rows of values"
         )
-
-
-def note_valid(offsets: Tensor, rows: int) -> None:
-    """Spare owned offsets the check of their entries: they are known to rise from 0 to `rows`."""
-    found = metadata.lookup(offsets)
-    if found is not None:
-        found.derived["ends at", rows] = None
 
 
 def check_size(op: str, name: str, size: int | None) -> None:

@@ -28,7 +28,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def check_scalar(op: str, value: Scalar, dtype: torch.dtype) -> None:
     """Require that `dtype` can hold `value`. A floating dtype may round it, but not to infinity."""
-    if isinstance(value, Scalar) and value != 0 and not _holds(value, dtype):
+    if isinstance(value, Scalar) and value and not _holds(value, dtype):
         raise ValueError(f"{op}: {dtype} cannot hold the value {value}")
 
 

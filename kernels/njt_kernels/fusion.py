@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from njt_kernels import inductor
 from njt_kernels.elements import Scalar
-from njt_kernels.library import Op
+from njt_kernels.library import Primitive
 from njt_kernels.ops.copy import range_rows, segment_copy
 from njt_kernels.ops.offsets import checked_offsets, row_index
 from njt_kernels.ops.padding import combine, pad, unpad
@@ -58,7 +58,7 @@ def _is_worth_fusing(node: Node, index_bytes: int) -> bool:
     if result.dtype not in _DTYPES or any(isinstance(size, int) and size == 0 for size in source.shape):
         return False
     # A symbolic fill value would have to be a constant of the generated code.
-    if node.target in (pad, unpad) and any(isinstance(arg, Node) for arg in node.args[3:]):
+    if node.target in (pad.op, unpad.op) and any(isinstance(arg, Node) for arg in node.args[3:]):
         return False
     # On a GPU torch 2.11 divides by zero when a size that depends on data is 0. It is fixed by 2.13.
     if result.device.type != "cpu" and torch.__version__ < "2.13" and free_unbacked_symbols(result):
@@ -66,7 +66,7 @@ def _is_worth_fusing(node: Node, index_bytes: int) -> bool:
     row_bytes = math.prod(result.shape[1:]) * result.itemsize
     if isinstance(row_bytes, int) and row_bytes < index_bytes:
         return False
-    return _feeds_pointwise(node) or _follows_pointwise(node.all_input_nodes[0], node.target is combine)
+    return _feeds_pointwise(node) or _follows_pointwise(node.all_input_nodes[0], node.target is combine.op)
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -87,18 +87,17 @@ def _follows_pointwise(source: Node, or_gather: bool) -> bool:
         return False
     if _is_view(source):
         return _follows_pointwise(source.all_input_nodes[0], or_gather)
-    return _is_pointwise(source) or (or_gather and source.target in (segment_copy, unpad))
+    return _is_pointwise(source) or (or_gather and source.target in (segment_copy.op, unpad.op))
 
 
 def register() -> None:
     # Each op, its decomposition, and the bytes of index that the decomposition writes for a row.
-    gathers: list[tuple[Op, Callable[..., Any], int]] = [
+    gathers: list[tuple[Primitive, Callable[..., Any], int]] = [
         (pad, _pad, 0),
         (unpad, _unpad, 16),
         (combine, _combine, 16),
         (segment_copy, _segment_copy, 8),
     ]
-    for op, decomposition, index_bytes in gathers:
-        inductor.decompose(
-            op, decomposition, when=functools.partial(_is_worth_fusing, index_bytes=index_bytes)
-        )
+    for gather, decomposition, index_bytes in gathers:
+        is_worth_it = functools.partial(_is_worth_fusing, index_bytes=index_bytes)
+        inductor.decompose(gather.op, decomposition, when=is_worth_it)

@@ -1,11 +1,13 @@
 """The private torch APIs that the primitives use."""
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
+from torch._C._dynamo import eval_frame, guards
 from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -13,6 +15,11 @@ _C: Any = torch._C
 _AFTER_VIEWS = _C._after_ADInplaceOrView_keyset
 _PLAIN = (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
 _VERDICTS: dict[int, bool] = {}
+# The keys that a thread adds to every call when nothing traces or transforms it. Inference mode drops one.
+_SELECT = _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
+_UNWATCHED = {_SELECT.raw_repr(), _SELECT.add(_C.DispatchKey.ADInplaceOrView).raw_repr()}
+_INDICES = (torch.int64, torch.int32)
+_PARSED = {int, float, bool, str, type(None), torch.device}
 
 
 def version(tensor: Tensor) -> int:
@@ -43,6 +50,33 @@ def _is_plain(keys: Any) -> bool:
     if bits not in _VERDICTS:
         _VERDICTS[bits] = (keys & _C._after_autograd_keyset & _AFTER_VIEWS).highestPriorityTypeId() in _PLAIN
     return _VERDICTS[bits]
+
+
+def needs_dispatcher(args: Iterable[Any]) -> bool:
+    """Whether an op on these is recorded, traced or profiled, or its kernel cannot take them as they are."""
+    if _C._dispatch_tls_local_include_set().raw_repr() not in _UNWATCHED:
+        return True
+    for each in args:
+        kind = type(each)
+        if kind is Tensor:
+            # Offsets and indices have neither a gradient nor a lazy sign, which spares a look at their keys.
+            if each.is_cpu and each.dtype in _INDICES:
+                continue
+            if not _is_plain(_C._dispatch_keys(each)) or (each.requires_grad and torch.is_grad_enabled()):
+                return True
+        elif kind not in _PARSED:
+            return True
+    return forward_ad._current_level >= 0 or _C._autograd._profiler_enabled()
+
+
+def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`torch.empty`, at a third of its cost."""
+    return guards._empty_strided_cpu(shape, _strides(shape[1:]) if shape else (), dtype)  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=256)
+def _strides(row_shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in row_shape[dim:]) for dim in range(len(row_shape) + 1))
 
 
 def autograd_kernel(

@@ -18,29 +18,31 @@ T = TypeVar("T")
 class Metadata:
     """Holds no reference to its offsets, which would keep their storage alive for ever."""
 
-    __slots__ = ("count", "derived", "host", "identity", "version")
+    __slots__ = ("derived", "host", "identity", "rows", "shape", "version")
 
-    def __init__(self, offsets: Tensor, host: np.ndarray | None) -> None:
+    def __init__(self, offsets: Tensor, host: np.ndarray | None, rows: int | None) -> None:
         self.version = internals.version(offsets)
-        self.count = offsets.shape[0]
+        self.shape = offsets.shape
         self.host = host
+        # Where the entries have been checked, the number of rows that they rise to.
+        self.rows = rows
         self.derived: dict[Hashable, Any] = {}
         # Offsets that were found equal share this object.
         self.identity = object()
 
 
-def own(offsets: Tensor, host: np.ndarray | None = None) -> Tensor:
+def own(offsets: Tensor, host: np.ndarray | None = None, rows: int | None = None) -> Tensor:
     """Start caching for fresh, valid int64 offsets that were made outside inference mode."""
     if host is None and offsets.is_cpu:
         host = offsets.numpy().copy()
-    offsets.untyped_storage().__dict__["_njt_metadata"] = Metadata(offsets, host)
+    offsets.untyped_storage().__dict__["_njt_metadata"] = Metadata(offsets, host, rows)
     return offsets
 
 
 def lookup(offsets: Tensor) -> Metadata | None:
     """The cache of offsets that the library made. Others have none, since they may change unseen."""
     found: Metadata | None = offsets.untyped_storage().__dict__.get("_njt_metadata")
-    if found is None or offsets.shape != (found.count,) or not offsets.is_contiguous():
+    if found is None or offsets.shape != found.shape or not offsets.is_contiguous():
         return None
     if not offsets.is_inference() and internals.version(offsets) > found.version:
         raise RuntimeError(

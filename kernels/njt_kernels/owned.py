@@ -4,24 +4,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from njt_kernels import checks, metadata
+from njt_kernels import internals, metadata
+
+CPU = torch.device("cpu")
 
 
 def empty(count: int, device: torch.device) -> Tensor:
     """Room for the offsets of `count` sequences. Inference tensors have no version counter to watch."""
-    if not torch.is_inference_mode_enabled():
-        return torch.empty(count + 1, dtype=torch.int64, device=device)
-    with torch.inference_mode(False):
-        return empty(count, device)
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return empty(count, device)
+    if device == CPU:
+        return internals.empty_on_cpu((count + 1,), torch.int64)
+    return torch.empty(count + 1, dtype=torch.int64, device=device)
 
 
 def adopt(offsets: Tensor, total: int | None, host: np.ndarray | None = None) -> Tensor:
     """Own offsets from `empty` that have been filled and checked, so that no op checks them again."""
-    metadata.own(offsets, host)
-    total = total if host is None else int(host[-1])
-    if total is not None:
-        checks.note_valid(offsets, total)
-    return offsets
+    return metadata.own(offsets, host, total if host is None else host.item(-1))
 
 
 def from_host(host: np.ndarray, device: torch.device) -> Tensor:

@@ -12,6 +12,7 @@ from njt.cropping import with_all_rows
 from njt.errors import Unsupported
 from njt.internals import Op
 from njt.operands import align, common_frame
+from njt.projection import own_product, suits_own_product
 from njt.routing import function_rule, rule, tensors_in
 from njt.rules.independent import on_last_dims
 from njt.sizes import holds
@@ -26,13 +27,11 @@ def _only_first_is_jagged(x: Tensor, *others: Any) -> bool:
 
 @rule("linear")
 def linear(op: Callable[..., Tensor], x: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    plain = type(x) is JaggedTensor and type(weight) is not JaggedTensor and weight.dim() == 2
-    if (
-        plain
-        and x._frame.layout.dims[-1] == "d"
-        and (bias is None or (type(bias) is not JaggedTensor and bias.dim() < 2))
-    ):
-        return like(x, op(rows_of(x), weight, bias))
+    plain = type(x) is JaggedTensor and type(weight) is not JaggedTensor and type(bias) is not JaggedTensor
+    if plain and x._frame.layout.is_dense(-1) and weight.dim() == 2 and (bias is None or bias.dim() < 2):
+        rows = rows_of(x)
+        own = suits_own_product(rows, weight, bias)
+        return like(x, own_product(rows, weight.T, bias) if own else op(rows, weight, bias))
     product = x @ weight.t()
     return product if bias is None else product + bias.to(product.dtype)
 

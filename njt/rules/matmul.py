@@ -2,29 +2,42 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from njt.boundary import like, rows_of, unwrap
 from njt.contraction import contract
 from njt.errors import Unsupported
 from njt.internals import Op
+from njt.projection import own_product, suits_own_product
 from njt.routing import rule
 from njt.sizes import wrap_dim
 from njt.tensor import JaggedTensor
 
 
-@rule("matmul mm bmm mv dot")
-def matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
-    if (
-        isinstance(a, JaggedTensor)
+def _is_projection(a: Tensor, b: Tensor) -> TypeGuard[JaggedTensor]:
+    """Whether one dense matrix multiplies every row."""
+    return (
+        type(a) is JaggedTensor
         and type(b) is not JaggedTensor
         and b.dim() == 2
         and a._frame.layout.is_dense(-1)
-    ):
-        return like(a, rows_of(a) @ b)
+    )
+
+
+def _projected(x: JaggedTensor, matrix: Tensor, bias: Tensor | None) -> JaggedTensor:
+    rows = rows_of(x)
+    if suits_own_product(rows, matrix, bias):
+        return like(x, own_product(rows, matrix, bias))
+    return like(x, rows @ matrix if bias is None else F.linear(rows, matrix.T, bias))
+
+
+@rule("matmul mm bmm mv dot")
+def matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    if _is_projection(a, b):
+        return _projected(a, b, None)
     if a.dim() == 0 or b.dim() == 0:
         raise RuntimeError("both arguments to matmul need to be at least 1D")
     leading = list(range(max(a.dim(), b.dim(), 2) - 2))
@@ -36,11 +49,8 @@ def matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
 
 @rule("addmm baddbmm addmv")
 def add_product(op: Op, bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    jagged = [each for each in (bias, a, b) if type(each) is JaggedTensor]
-    if op is torch.ops.aten.addmm.default and len(jagged) == 1 and jagged[0] is a and bias.dim() < 2:
-        assert isinstance(a, JaggedTensor)
-        if a._frame.layout.dims[1:] == ("d",) and a._values.dim() == 2:
-            return like(a, op(bias, unwrap(a), b, beta=beta, alpha=alpha))
+    if _is_projection(a, b) and type(bias) is not JaggedTensor and bias.dim() < 2 and alpha == beta == 1:
+        return _projected(a, b, bias)
     product = a @ b if alpha == 1 else (a @ b) * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 

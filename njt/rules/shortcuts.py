@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt import internals
+from njt.boundary import unwrap
 from njt.errors import Unsupported
 from njt.routing import FUNCTIONS, Rule, natively
 from njt.rules import accessors, layers, pointwise
 from njt.tensor import JaggedTensor, above_autograd
+from njt_kernels.ops.reduce import segment_reduce
 
 _POINTWISE = "sub div neg pow rsqrt sqrt exp tanh sigmoid relu sin cos abs eq ne lt le gt ge"
 _OPERATORS = "__sub__ __truediv__ __neg__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __and__ __or__"
@@ -40,6 +42,17 @@ def _view(function: Callable[..., Any], x: JaggedTensor, *args: Any) -> Any:
     return natively(function, x, *args)
 
 
+def _reduce_rows(kind: str, function: Callable[..., Any], x: JaggedTensor, *args: Any) -> Tensor:
+    """`x.sum(1)`, and the like. Autocast would widen some."""
+    layout, rows, columns = x._frame
+    plain = layout.is_standard and columns is None and x._values.is_floating_point()
+    if not plain or len(args) != 1 or type(args[0]) is not int or args[0] != 1 or internals.any_autocast():
+        return above_autograd(function, x, *args)
+    return segment_reduce(unwrap(x), rows.offsets, kind)
+
+
+for _kind in ("sum", "mean", "amax", "amin"):
+    _shortcut(functools.partial(_reduce_rows, _kind), *_spellings(_kind))
 _shortcut(
     pointwise.pointwise, *_spellings(_POINTWISE), *(getattr(Tensor, each) for each in _OPERATORS.split())
 )

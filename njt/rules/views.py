@@ -10,7 +10,7 @@ from torch import Tensor
 from njt.boundary import like, unwrap, wrap, wrap_view
 from njt.errors import Unsupported
 from njt.internals import Op
-from njt.layout import Layout, layout
+from njt.layout import Layout
 from njt.reshaping import can_view, contiguous_strides, is_contiguous, viewed
 from njt.routing import function_rule, rule, tracked_view
 from njt.sizes import holds, is_one, surely, wrap_dim, wrap_dims
@@ -115,14 +115,15 @@ def view_dtype(op: Op, x: JaggedTensor, dtype: torch.dtype) -> JaggedTensor:
 @rule("permute")
 @tracked_view
 def permute(op: Op, x: JaggedTensor, dims: Sequence[int]) -> JaggedTensor:
-    old = x._frame.layout
-    order = wrap_dims(dims, old.ndim)
-    if len(order) != old.ndim:
-        raise RuntimeError(f"permute: {len(order)} dims were given for a tensor of {old.ndim}")
-    stride = x._stride and [x._stride[dim] for dim in order]
-    return view_of(
-        x, unwrap(x).permute(0, *old.value_dims(order)), layout(old.dims[d] for d in order), stride
-    )
+    order = wrap_dims(dims, x._frame.layout.ndim)
+    if len(order) != x._frame.layout.ndim:
+        raise RuntimeError(f"permute: {len(order)} dims were given for a tensor of {x.dim()}")
+    return _permuted(x, order)
+
+
+def _permuted(x: JaggedTensor, order: list[int]) -> JaggedTensor:
+    new, stored = x._frame.layout.permuted(tuple(order))
+    return view_of(x, unwrap(x).permute(*stored), new, x._stride and [x._stride[dim] for dim in order])
 
 
 @rule("transpose.int t")
@@ -133,7 +134,7 @@ def transpose(op: Op, x: JaggedTensor, first: int = 0, second: int = -1) -> Jagg
         raise RuntimeError(f"t() expects a tensor with <= 2 dimensions, but self is {len(order)}D")
     first, second = wrap_dim(first, len(order)), wrap_dim(second, len(order))
     order[first], order[second] = second, first
-    return permute(op, x, order)
+    return _permuted(x, order)
 
 
 @rule("unsqueeze")

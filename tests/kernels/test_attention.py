@@ -262,11 +262,11 @@ def test_second_derivative_raises():
 def test_opcheck():
     case = Case(torch.device("cpu"), (3, 4), (5, 2), bias=torch.randn(1, 2, 4, 5), dropout=0.2, right=1)
     torch.library.opcheck(
-        attention_backward, (case.grad, *attention(*case.arguments()), True, *case.arguments())
+        attention_backward.op, (case.grad, *attention(*case.arguments()), True, *case.arguments())
     )
     case.bias.requires_grad_()
     case.leaves()
-    torch.library.opcheck(attention, case.arguments())
+    torch.library.opcheck(attention.op, case.arguments())
 
 
 def test_meta_device():

@@ -93,7 +93,7 @@ def test_edge_lengths(device, lengths):
 def test_range_rows(device):
     expected = copy_each(torch.arange(SOURCE_ROWS))
     assert_same_bits(range_rows(*ranges(device), ROWS, SOURCE_ROWS), expected)
-    torch.library.opcheck(range_rows, (*ranges(device), ROWS, SOURCE_ROWS), test_utils="test_faketensor")
+    torch.library.opcheck(range_rows.op, (*ranges(device), ROWS, SOURCE_ROWS), test_utils="test_faketensor")
 
 
 def test_scatter_accumulates_bfloat16_in_float32(device):

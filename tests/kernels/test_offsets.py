@@ -164,7 +164,7 @@ def test_ops_are_sound(op):
     offsets = offsets_of([2, 0, 3])
     others = {select_offsets: (torch.tensor([2, 2]), 5), same_offsets: (offsets.clone(),), row_index: (5,)}
     args = offsets, *others.get(op, ())
-    torch.library.opcheck(op, args)
+    torch.library.opcheck(op.op, args)
     on_meta, real = op(*(arg.to("meta") if torch.is_tensor(arg) else arg for arg in args)), op(*args)
     assert on_meta[0].shape == real[0].shape if op is select_offsets else on_meta.shape == real.shape
 

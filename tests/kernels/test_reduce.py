@@ -7,6 +7,7 @@ from njt_kernels.ops.reduce import REDUCTIONS, segment_reduce, segment_repeat
 from tests.support.segments import (
     EDGE_LENGTHS,
     MIXED,
+    WIDTHS,
     assert_matches,
     assert_op_is_sound,
     each_alone,
@@ -58,6 +59,15 @@ def test_reduce(device, op, row):
 )
 def test_dtypes(device, dtype, op):
     check_reduce(sample(sum(MIXED), 2, dtype=dtype, device=device), MIXED, op)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_widths_on_the_cpu(tiles, width, dtype):
+    for _ in ("whole", "cut"):
+        for op in ("sum", "mean", "amax", "amin"):
+            check_reduce(sample(sum(MIXED), width, dtype=dtype), MIXED, op)
+        shrink_pieces(tiles)
 
 
 @pytest.mark.parametrize("lengths", EDGE_LENGTHS.values(), ids=EDGE_LENGTHS)

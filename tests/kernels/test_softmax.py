@@ -7,6 +7,7 @@ from njt_kernels.ops.softmax import segment_softmax, segment_softmax_backward
 from tests.support.segments import (
     EDGE_LENGTHS,
     MIXED,
+    WIDTHS,
     assert_matches,
     assert_op_is_sound,
     each_alone,
@@ -38,6 +39,24 @@ def test_softmax(device, row, log):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
 def test_dtypes(device, dtype):
     check_softmax(sample(sum(MIXED), 2, dtype=dtype, device=device), MIXED)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_widths_on_the_cpu(tiles, width, dtype):
+    for _ in ("whole", "cut"):
+        for log in (False, True):
+            check_softmax(sample(sum(MIXED), width, dtype=dtype), MIXED, log)
+        shrink_pieces(tiles)
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_long_segment_is_as_accurate_as_in_torch(width, log):
+    values = torch.randn(300_000, width) * 5
+    dense = torch.log_softmax if log else torch.softmax
+    found = segment_softmax(values, offsets_of([300_000]), log)
+    torch.testing.assert_close(found.double(), dense(values.double(), 0), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("lengths", EDGE_LENGTHS.values(), ids=EDGE_LENGTHS)

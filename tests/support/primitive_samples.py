@@ -42,10 +42,7 @@ def _primitives(d):
         "query",
     )
     operands += None, 0.5, 0.0, None, 0, False
-    # One request, whose ads have one feature, keeps its order.
-    ad_levels = torch.tensor([0, batch]), offsets, offsets.clone()
     return {
-        "ad_ranges": (*ad_levels, offsets.device, batch, 1, False, rows, rows),
         "attention": operands,
         "attention_backward": (
             d.values(rows, 2, 4),
@@ -60,6 +57,7 @@ def _primitives(d):
         "combine": (values, offsets, dense, "mul"),
         "copy_offsets": (offsets, None, rows, 5),
         "lengths_to_offsets": (lengths, rows, 5),
+        "matrix_product": (values.flatten(1), d.values(8, 3), d.values(3)),
         "pad": (values, offsets, 4, 1.5, True),
         "position_sum": (values, offsets, 4),
         "range_rows": (starts, offsets, rows, 9),

@@ -16,6 +16,8 @@ MIXED = [3, 0, 37, 1, 0, 0, 8, 16, 9, 70, 2, 0]
 EDGE_LENGTHS = {"no_sequences": [], "all_empty": [0, 0], "one_row": [1], "one_long": [0, 50]}
 # Sizes that Triton would specialise on: 1, multiples of 16 and others, with and without long segments.
 CHANGING_BATCHES = [[1], [16] * 16, [3, 5000], [4096, 0, 4096]]
+# Rows that share a vector, fill one, and end in the middle of one.
+WIDTHS = [1, 2, 3, 4, 8, 16, 17, 32, 40]
 _TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 2e-5, torch.complex64: 2e-5}
 
 
@@ -23,7 +25,7 @@ def shrink_pieces(tiles: Callable[..., None]) -> None:
     """Cut every segment of 16 rows or more, and walk its rows and its slots in several tiles."""
     tiles("triton.pieces", TILE=128, TILE_ROWS=4, TILE_BYTES=32, SERIAL_TILES=2, PIECE_TILES=2)
     tiles("triton.fold", SLOT_TILE=32, SLOT_COLUMNS=8)
-    tiles("numba.pieces", PIECE=8, PIECES=16)
+    tiles("numba.pieces", PIECE=8, PIECES=16, SHORT_PIECE=1)
 
 
 def restore_pieces(monkeypatch: pytest.MonkeyPatch, tiles: Callable[..., None], device: torch.device) -> None:
@@ -106,7 +108,7 @@ def assert_op_is_sound(op: Callable[..., Tensor], *args: object) -> None:
     """First and second derivatives, the schema, the fake and tracing, for doubles on the CPU."""
     assert torch.autograd.gradcheck(op, args, fast_mode=True)
     assert torch.autograd.gradgradcheck(op, args, fast_mode=True)
-    torch.library.opcheck(op, args)
+    torch.library.opcheck(op.op, args)
     on_meta = op(*(arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args))
     with torch.inference_mode():
         assert on_meta.shape == op(*args).shape

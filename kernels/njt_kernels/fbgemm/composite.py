@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from njt_kernels import checks, internals, metadata
+from njt_kernels import backends, checks, internals, metadata
 from njt_kernels.library import LIBRARY
+from njt_kernels.ops.offsets import same_offsets
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -18,12 +19,24 @@ def composite(signature: str, *, also: str | None = None) -> Callable[[F], F]:
 
     Its gradient and its shape function are those of the ops that it calls, and compilers see through it.
     The function needs the signature's defaults: the dispatcher drops trailing arguments that equal them.
+
+    As for a primitive, a backend may have a CPU kernel of the same name. It gets the plain calls, unchecked,
+    and returns NotImplemented for any that it does not find valid.
     """
 
     def define(function: F) -> F:
+        family = function.__module__.rpartition(".")[2]
+
+        @internals.never_compiled
+        def run(*args: Any) -> Any:
+            for kernel in backends.kernels(family, function.__name__, "cpu"):
+                if not internals.needs_dispatcher(args) and (result := kernel(*args)) is not NotImplemented:
+                    return result
+            return function(*args)
+
         for name in filter(None, (function.__name__, also)):
             LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
-            LIBRARY.impl(name, internals.never_compiled(function), "CompositeImplicitAutograd")
+            LIBRARY.impl(name, run, "CompositeImplicitAutograd")
         return function
 
     return define
@@ -51,4 +64,4 @@ def check_dims(op: str, name: str, tensor: Tensor, dims: int) -> None:
 
 def check_same_offsets(a: Tensor, b: Tensor) -> None:
     # The assertion keeps a compiler from removing the comparison as dead code.
-    internals.assert_on_device(torch.ops.njt.same_offsets.default(a, b), "the offsets differ")
+    internals.assert_on_device(same_offsets(a, b), "the offsets differ")

@@ -5,10 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt_kernels import checks
-from njt_kernels.fbgemm.composite import check_dims, composite, last_entry
-from njt_kernels.ops.ads import ad_ranges
-from njt_kernels.ops.copy import segment_copy
-from njt_kernels.ops.offsets import check_level
+from njt_kernels.fbgemm.composite import check_dims, check_same_offsets, composite, last_entry
+from njt_kernels.ops.copy import range_rows, segment_copy
+from njt_kernels.ops.offsets import (
+    check_integers,
+    check_level,
+    copy_offsets,
+    lengths_to_offsets,
+    row_index,
+    select_offsets,
+)
 
 
 def _features(op: str, sequences: int, batch_offsets: Tensor, ads: int, broadcast: bool) -> int:
@@ -19,6 +25,20 @@ def _features(op: str, sequences: int, batch_offsets: Tensor, ads: int, broadcas
     features = sequences // torch.sym_max(owners, 1)
     checks.check_equal(op, f"sequences, as many for each {owner}", sequences, features * owners)
     return features
+
+
+def _ranges(requests: Tensor, ads: int, features: int, broadcast: bool) -> tuple[Tensor, Tensor]:
+    """The starts and offsets of the runs of sequences that move together, in their new order.
+
+    A run is one feature of one request or, with `broadcast`, of one ad.
+    """
+    feature = torch.arange(features, device=requests.device)[:, None]
+    if broadcast:
+        firsts, counts = row_index(requests, ads)[0] * features + feature, requests.new_ones(ads)
+    else:
+        counts = requests.diff()
+        firsts = requests[:-1] * features + feature * counts
+    return firsts.flatten(), lengths_to_offsets(counts.repeat(features), features * ads)
 
 
 @composite(
@@ -38,7 +58,7 @@ def reorder_batched_ad_lengths(
     checks.check_size(op, "max_batch_size", max_batch_size)
     rows, ads, device = cat_ad_lengths.shape[0], num_ads_in_batch, cat_ad_lengths.device
     features = _features(op, rows, batch_offsets, ads, broadcast_lengths)
-    ranges = ad_ranges(batch_offsets, None, None, device, ads, features, broadcast_lengths, rows, None)
+    ranges = _ranges(copy_offsets(batch_offsets, device, ads), ads, features, broadcast_lengths)
     lengths = segment_copy(cat_ad_lengths, *ranges, features * ads)
     if max_batch_size > 0:
         checks.check_size(op, "max_batch_size - num_ads_in_batch", max_batch_size - ads)
@@ -68,6 +88,10 @@ def reorder_batched_ad_indices(
     total: int | None = rows
     if broadcast_indices:
         total = None if num_indices_after_broadcast == -1 else num_indices_after_broadcast
-    levels = batch_offsets, cat_ad_offsets, reordered_cat_ad_offsets
-    starts, blocks = ad_ranges(*levels, device, ads, features, broadcast_indices, rows, total)
-    return segment_copy(cat_ad_indices, starts, blocks, last_entry(blocks) if total is None else total)
+    check_integers(op, "reordered_cat_ad_offsets", reordered_cat_ad_offsets)
+    checks.check_equal(op, "reordered offsets", reordered_cat_ad_offsets.shape[0], features * ads + 1)
+    firsts, runs = _ranges(copy_offsets(batch_offsets, device, ads), ads, features, broadcast_indices)
+    order = firsts if broadcast_indices else range_rows(firsts, runs, features * ads, features * ads)
+    starts, reordered = select_offsets(copy_offsets(cat_ad_offsets, device, rows), order, rows, total)
+    check_same_offsets(reordered, reordered_cat_ad_offsets)
+    return segment_copy(cat_ad_indices, starts, reordered, last_entry(reordered) if total is None else total)

@@ -24,6 +24,7 @@ from njt_kernels.numba.matrices import (
 from njt_kernels.numba.runtime import loop
 from njt_kernels.numba.simd import (
     LANES,
+    LOWEST,
     byte,
     exp,
     floats,
@@ -38,7 +39,6 @@ from njt_kernels.numba.simd import (
 
 QUERIES = 64
 NO_BIAS, BOOLEAN_BIAS, FLOAT_BIAS = range(3)
-_LOWEST = float(np.finfo(np.float32).min)
 
 # The address of a tensor, and its strides along rows and heads.
 Operand = tuple[int, int, int]
@@ -245,7 +245,7 @@ def _forward_queries(free: int, job: Job, at: Place, top: int) -> None:
     values, free = _carve(free, job.keys_in_tile, job.v_width)
     (tile, _), factors = _carve(free, job.keys_in_tile, QUERIES)
     transpose(queries, _matrix(job.q, row, at.head), count, job.width, job.scale)
-    fill(peaks, count, _LOWEST)
+    fill(peaks, count, LOWEST)
     fill(totals, count, 0.0)
     first, stop = _keys_seen(job, at, top, count)
     if first >= stop:

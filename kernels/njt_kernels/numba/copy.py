@@ -6,7 +6,8 @@ from torch import Tensor
 
 from njt_kernels import elements, entries, metadata
 from njt_kernels.numba import memory, runtime
-from njt_kernels.numba.memory import clear, copy_rows, pointer, segment_of
+from njt_kernels.numba.memory import Rows, clear, copy_rows, pointer, segment_of
+from njt_kernels.numba.pieces import SEGMENT_COST
 from njt_kernels.numba.simd import KINDS, apply
 
 # Segments of fewer bytes take about as long to skip as to add.
@@ -16,21 +17,12 @@ PART = 1 << 17
 
 
 @runtime.loop
-def _copy(
-    begin: int,
-    end: int,
-    out: int,
-    values: int,
-    values_end: int,
-    size: int,
-    stride: int,
-    starts: np.ndarray,
-    offsets: np.ndarray,
-) -> None:
+def _copy(begin: int, end: int, out: int, values: Rows, starts: np.ndarray, offsets: np.ndarray) -> None:
+    start, stop, size, stride = values
     for segment in range(segment_of(offsets, begin), segment_of(offsets, end - 1) + 1):
         first, last = max(offsets[segment], begin), min(offsets[segment + 1], end)
-        source = values + (starts[segment] + first - offsets[segment]) * stride
-        copy_rows(out + first * size, source, last - first, size, stride, (out + end * size, values_end))
+        source = start + (starts[segment] + first - offsets[segment]) * stride
+        copy_rows(out + first * size, source, last - first, size, stride, (out + end * size, stop))
 
 
 @runtime.loop
@@ -86,12 +78,14 @@ def range_rows(starts: Tensor, offsets: Tensor, rows: int, limit: int) -> Tensor
 
 
 def segment_copy(values: Tensor, starts: Tensor, offsets: Tensor, rows: int) -> Tensor:
-    ranges = _checked_ranges("segment_copy", starts, offsets, values.shape[0])
-    values, size, stride = memory.whole_rows(values)
-    out = runtime.empty((rows, *values.shape[1:]), values.dtype)
-    _copy(
-        rows, 2 * out.nbytes, out.data_ptr(), values.data_ptr(), memory.end_of(values), size, stride, *ranges
-    )
+    return copy_ranges(values, *_checked_ranges("segment_copy", starts, offsets, values.shape[0]), rows)
+
+
+def copy_ranges(values: Tensor, starts: np.ndarray, offsets: np.ndarray, rows: int) -> Tensor:
+    """`segment_copy` of ranges that have been checked."""
+    values, row_shape, source = memory.whole_rows(values, 1)
+    out = runtime.empty((rows, *row_shape), values.dtype)
+    _copy(rows, 2 * out.nbytes + SEGMENT_COST * len(starts), out.data_ptr(), source, starts, offsets)
     return out
 
 
@@ -110,7 +104,7 @@ def add_segments(values: Tensor, starts: np.ndarray, offsets: np.ndarray, rows: 
     parts = max(min(out.nbytes // PART, affordable), runtime.threads_for(cost))
     tensors = out.data_ptr(), KINDS[out.dtype], values.data_ptr(), KINDS[values.dtype]
     _scatter(parts, cost, parts, rows, row_shape.numel(), *tensors, starts, offsets)
-    return out.to(values.dtype)
+    return runtime.narrowed(out, values.dtype)
 
 
 def _checked_ranges(op: str, starts: Tensor, offsets: Tensor, limit: int) -> tuple[np.ndarray, np.ndarray]:

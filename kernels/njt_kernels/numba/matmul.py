@@ -13,17 +13,16 @@ from njt_kernels.numba.matrices import (
     Matrix,
     address_of,
     aligned,
-    gather,
     have_addresses,
+    pack,
     product,
     routine,
-    transpose,
     whole_vectors,
 )
 from njt_kernels.numba.pieces import segments_from
 from njt_kernels.numba.reduce import fold
 from njt_kernels.numba.runtime import loop
-from njt_kernels.numba.simd import KINDS, LANES, floats, load_one
+from njt_kernels.numba.simd import KINDS, LANES
 
 # Elements of an operand that are packed at a time, to stay in a core's own cache.
 PACKED = 1 << 16
@@ -87,17 +86,8 @@ def _new_scratch(depth: int, width: int) -> ndarray:
 
 @routine
 def _pack(scratch: int, source: int, strides: tuple[int, int], depth: int, width: int, kind: Any) -> Matrix:
-    """A float32 copy of a (depth, width) matrix."""
     packed = scratch, _pitch(width)
-    if strides[1] == 1:
-        gather(packed, (source, strides[0]), depth, width, kind)
-    elif strides[0] == 1:
-        transpose(packed, (source, strides[1]), width, depth, 1.0, kind)
-    else:
-        for step in range(depth):
-            row = floats(scratch + step * packed[1])
-            for column in range(width):
-                row[column] = load_one(source + step * strides[0] + column * strides[1], kind)
+    pack(packed, source, strides, depth, width, kind)
     return packed
 
 

@@ -16,8 +16,10 @@ from njt_kernels.numba.simd import (
     KIND,
     LANES,
     Emitter,
+    floats,
     instruction,
     load,
+    load_one,
     load_some,
     splat,
     store,
@@ -29,6 +31,7 @@ Matrix = tuple[int, int]
 SLACK = LANES
 # The widest strip whose sums stay in registers.
 _WIDEST = 4 if LANES == 16 else 3
+PANEL = _WIDEST * LANES
 
 routine = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
@@ -123,6 +126,8 @@ def _put(emit: Emitter, sums: list[list[Any]], rows: list[Any], columns: Any, ad
 
 
 _strip_1, _strip_2, _strip_3, _strip_4 = map(_product_strip, (8, 4, 4, 4), (1, 2, 3, 4))
+# It fills the registers, and wastes more on a last strip.
+_tall_strip = _product_strip(6, _WIDEST)
 
 
 @routine
@@ -132,8 +137,14 @@ def whole_vectors(count: int) -> int:
 
 @routine
 def aligned(scratch: np.ndarray) -> int:
-    """Call this inside the loop that uses the buffer: Numba frees an array after its last mention."""
+    """The first address of a whole vector. Call it inside the loop that uses the buffer, or see `keep`."""
     return whole_vectors(np.int64(scratch.ctypes.data) >> 2)
+
+
+@routine
+def keep(scratch: np.ndarray) -> None:
+    """Numba frees an array after its last mention, though its address may still be in use."""
+    scratch[:1] = 0
 
 
 @routine
@@ -141,7 +152,7 @@ def product(
     c: Matrix, a: Matrix, a_column: int, b: Matrix, rows: int, depth: int, columns: int, add: bool
 ) -> None:
     """`c = a @ b`, or `+=`, with `b` in a scratch buffer. The columns of `a` lie `a_column` apart."""
-    for at in range(0, columns, _WIDEST * LANES):
+    for at in range(0, columns, PANEL):
         rest = columns - at
         arguments = c[0] + at, c[1], a[0], a[1], a_column, b[0] + at, b[1], rows, depth, rest, add
         if rest <= LANES:
@@ -152,6 +163,18 @@ def product(
             _strip_3(*arguments)
         else:
             _strip_4(*arguments)
+
+
+@routine
+def panel_product(
+    c: Matrix, a: Matrix, a_column: int, b: Matrix, shape: tuple[int, int, int], add: bool
+) -> None:
+    """`product` for many rows, and at most `PANEL` columns."""
+    rows, depth, columns = shape
+    if columns > PANEL - LANES:
+        _tall_strip(c[0], c[1], a[0], a[1], a_column, b[0], b[1], rows, depth, columns, add)
+    else:
+        product(c, a, a_column, b, rows, depth, columns, add)
 
 
 @routine
@@ -175,10 +198,24 @@ def gather(to: Matrix, source: Matrix, rows: int, columns: int, kind: Any = np.f
 
 
 @routine
+def pack(to: Matrix, source: int, strides: tuple[int, int], rows: int, columns: int, kind: Any) -> None:
+    """Copy a matrix of any strides into a scratch buffer."""
+    if strides[1] == 1:
+        gather(to, (source, strides[0]), rows, columns, kind)
+    elif strides[0] == 1:
+        transpose(to, (source, strides[1]), columns, rows, 1.0, kind)
+    else:
+        for row in range(rows):
+            line = floats(to[0] + row * to[1])
+            for column in range(columns):
+                line[column] = load_one(source + row * strides[0] + column * strides[1], kind)
+
+
+@routine
 def write_row(to: int, source: int, columns: int, factor: float) -> None:
     """Copy out of a scratch buffer, or within it."""
     for column in range(0, columns, LANES):
-        store_some(to + column, load(source + column) * splat(factor), columns - column)
+        store_some(to + column, load(source + column) * splat(factor), columns - column, np.float32)
 
 
 @routine

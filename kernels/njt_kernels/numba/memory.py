@@ -4,6 +4,7 @@ Nothing here checks bounds, and the caller keeps the tensors alive.
 """
 
 import functools
+import math
 from typing import Any
 
 import numba
@@ -22,6 +23,9 @@ BLOCK = 128
 CHUNK = 1 << 16
 _BYTES = ir.IntType(8).as_pointer()
 
+# The address of the first row, the address up to which one may read, and the bytes in and between rows.
+Rows = tuple[int, int, int, int]
+
 
 def has_whole_rows(tensor: Tensor, first_dim: int) -> bool:
     """Whether the dims from `first_dim` on are contiguous."""
@@ -31,18 +35,17 @@ def has_whole_rows(tensor: Tensor, first_dim: int) -> bool:
     return layout is not None and layout.runs == 1 and layout.element_stride == 1
 
 
-def whole_rows(values: Tensor) -> tuple[Tensor, int, int]:
-    """`values`, copied unless each row is contiguous; the bytes in a row; and the bytes from row to row."""
-    values = values if has_whole_rows(values, 1) else values.contiguous()
-    return values, values.shape[1:].numel() * values.itemsize, values.stride()[0] * values.itemsize
-
-
-def end_of(tensor: Tensor) -> int:
-    """An address after the tensor's elements, up to which its storage may be read."""
+def whole_rows(tensor: Tensor, first_dim: int) -> tuple[Tensor, tuple[int, ...], Rows]:
+    """`tensor`, copied unless it `has_whole_rows`; the shape of a row; and where the rows lie."""
+    row_shape = tuple(tensor.shape)[first_dim:]
+    size = math.prod(row_shape) * tensor.itemsize
+    if not has_whole_rows(tensor, first_dim):
+        tensor = tensor.contiguous()
+    start = tensor.data_ptr()
     if tensor.is_contiguous():
-        return tensor.data_ptr() + tensor.nbytes
-    storage = tensor.untyped_storage()
-    return storage.data_ptr() + storage.nbytes()
+        return tensor, row_shape, (start, start + tensor.nbytes, size, size)
+    storage, stride = tensor.untyped_storage(), tensor.stride(first_dim - 1) * tensor.itemsize
+    return tensor, row_shape, (start, storage.data_ptr() + storage.nbytes(), size, stride)
 
 
 @intrinsic
@@ -108,14 +111,56 @@ def copy_rows(target: int, source: int, rows: int, size: int, stride: int, ends:
             _copy_run(target + row * size, source + row * stride, size, ends)
 
 
+def _tiling(size: int) -> Any:
+    """Fills whole blocks, up to `stop` or just past it, with copies of `size` bytes."""
+
+    @intrinsic
+    def tile(typing: Any, target: Any, source: Any, stop: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            row_type, block_type = (ir.VectorType(ir.IntType(8), each) for each in (size, BLOCK))
+            row = builder.load(builder.inttoptr(args[1], row_type.as_pointer()), align=1)
+            order = ir.VectorType(ir.IntType(32), BLOCK)([at % size for at in range(BLOCK)])
+            block = builder.shuffle_vector(row, row, order)
+            with cgutils.for_range_slice(builder, args[0], args[2], args[0].type(BLOCK)) as (at, _):
+                builder.store(block, builder.inttoptr(at, block_type.as_pointer()), align=1)
+
+        return numba.void(numba.int64, numba.int64, numba.int64), emit
+
+    return tile
+
+
+_tile_2, _tile_4, _tile_8, _tile_16, _tile_32, _tile_64 = (_tiling(2 << power) for power in range(6))
+
+
+@register_jitable(forceinline=True)
+def repeat_row(target: int, source: int, rows: int, size: int, ends: tuple[int, int]) -> None:
+    """`copy_rows` of one row, `rows` times."""
+    stop = target + rows * size
+    if stop + BLOCK > ends[0] or size & (size - 1) or not 2 <= size <= 64:
+        for row in range(rows):
+            _copy_run(target + row * size, source, size, ends)
+    elif size == 2:
+        _tile_2(target, source, stop)
+    elif size == 4:
+        _tile_4(target, source, stop)
+    elif size == 8:
+        _tile_8(target, source, stop)
+    elif size == 16:
+        _tile_16(target, source, stop)
+    elif size == 32:
+        _tile_32(target, source, stop)
+    else:
+        _tile_64(target, source, stop)
+
+
 def filler(value: elements.Scalar, dtype: torch.dtype) -> np.ndarray:
     """The bits of `value`, for `fill`."""
-    return _filler(elements.scalar_bits(value, dtype), dtype.itemsize)
+    return _filler(value, dtype, repr(value))
 
 
 @functools.lru_cache(maxsize=256)
-def _filler(bits: int, size: int) -> np.ndarray:
-    return np.array([bits], f"i{size}")
+def _filler(value: elements.Scalar, dtype: torch.dtype, spelling: str) -> np.ndarray:
+    return np.array([elements.scalar_bits(value, dtype)], f"i{dtype.itemsize}")
 
 
 @register_jitable

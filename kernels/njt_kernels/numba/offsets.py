@@ -8,17 +8,18 @@ from njt_kernels import metadata, owned
 from njt_kernels.entries import INT64_MAX
 from njt_kernels.numba import runtime
 from njt_kernels.numba.integers import scan
-from njt_kernels.numba.memory import segment_of
+from njt_kernels.numba.memory import pointer, segment_of
 from njt_kernels.numba.pieces import in_blocks
 
 
 @runtime.jit
-def _select(starts: np.ndarray, lengths: np.ndarray, offsets: np.ndarray, index: np.ndarray) -> bool:
+def _select(out: int, lengths: np.ndarray, offsets: np.ndarray, index: np.ndarray) -> bool:
+    starts = pointer(out, offsets)
     for at in range(len(index)):
-        chosen = np.int64(index[at])
-        if not 0 <= chosen < len(offsets) - 1:
+        chosen = np.uint64(index[at])
+        if chosen >= np.uint64(len(offsets) - 1):
             return False
-        starts[at], lengths[at] = offsets[chosen], offsets[chosen + 1] - offsets[chosen]
+        starts[at], lengths[at] = offsets[chosen], offsets[chosen + np.uint64(1)] - offsets[chosen]
     return True
 
 
@@ -40,8 +41,8 @@ def lengths_to_offsets(lengths: Tensor, total: int | None, max_length: int | Non
 def select_offsets(
     offsets: Tensor, index: Tensor, source_rows: int, total: int | None, max_length: int | None
 ) -> tuple[Tensor, Tensor]:
-    starts, lengths = torch.empty_like(index, dtype=torch.int64), np.empty(index.shape[0], np.int64)
-    if not _select(starts.numpy(), lengths, metadata.host_offsets(offsets), index.numpy()):
+    starts, lengths = runtime.empty(index.shape, torch.int64), np.empty(index.shape[0], np.int64)
+    if not _select(starts.data_ptr(), lengths, metadata.host_offsets(offsets), index.numpy()):
         return NotImplemented
     packed = _pack(lengths, total, max_length)
     return packed if packed is NotImplemented else (starts, packed)
@@ -54,10 +55,17 @@ def row_index(offsets: Tensor, rows: int) -> Tensor:
 
 
 def _pack(lengths: np.ndarray, total: int | None, max_length: int | None) -> Tensor:
-    offsets = owned.empty(len(lengths), runtime.CPU)
-    out = offsets.numpy()
-    if not scan(out, lengths, INT64_MAX) or total not in (None, out[-1]):
-        return NotImplemented
-    if max_length is not None and len(lengths) and int(lengths[lengths.argmax()]) > max_length:
-        return NotImplemented
-    return owned.adopt(offsets, total, out.copy())
+    offsets, host = owned.empty(len(lengths), owned.CPU), np.empty(len(lengths) + 1, np.int64)
+    rows = _scan_twice(offsets.data_ptr(), host, lengths, INT64_MAX if max_length is None else max_length)
+    return metadata.own(offsets, host, rows) if rows >= 0 and total in (None, rows) else NotImplemented
+
+
+@runtime.jit
+def _scan_twice(out: int, host: np.ndarray, lengths: np.ndarray, max_length: int) -> int:
+    """Write the offsets and their copy. Gives the last, or -1 if the lengths are not valid."""
+    valid, copy = scan(host, lengths), pointer(out, host)
+    for at in range(len(lengths)):
+        valid &= host[at + 1] - host[at] <= max_length
+    for at in range(len(host)):
+        copy[at] = host[at]
+    return host[-1] if valid else -1

@@ -1,41 +1,34 @@
 """Padding and unpadding, a run of rows at a time."""
 
-from typing import Any
-
 import numpy as np
 from numba.extending import register_jitable
+from numpy import ndarray
 from torch import Tensor
 
 from njt_kernels import metadata
 from njt_kernels.elements import Scalar
 from njt_kernels.numba import copy, memory, runtime
-from njt_kernels.numba.memory import copy_rows, fill, segment_of
+from njt_kernels.numba.memory import Rows, copy_rows, fill, segment_of
 from njt_kernels.numba.simd import KINDS, apply
+
+# `Rows`, the bytes between sequences, and the rows in each.
+_Padded = tuple[int, int, int, int, int, int]
 
 
 @runtime.loop
 def _pad(
-    begin: int,
-    end: int,
-    out: int,
-    values: int,
-    values_end: int,
-    size: int,
-    stride: int,
-    offsets: np.ndarray,
-    length: int,
-    value: np.ndarray,
-    left: bool,
+    begin: int, end: int, out: int, values: Rows, offsets: ndarray, length: int, value: ndarray, left: bool
 ) -> None:
     """Covers the slots of the flattened `(B, length)`. Each gap between sequences is filled at once."""
-    done, ends = begin, (out + end * size, values_end)
+    start, stop, size, stride = values
+    done, ends = begin, (out + end * size, stop)
     for sequence in range(max(begin // length, 0), (end - 1) // length + 1):
         kept = min(offsets[sequence + 1] - offsets[sequence], length)
         slot = sequence * length + (length - kept if left else 0)
         first, last = max(slot, begin), min(slot + kept, end)
         if first < last:
             fill(out + done * size, (first - done) * size, value)
-            source = values + (offsets[sequence] + first - slot) * stride
+            source = start + (offsets[sequence] + first - slot) * stride
             copy_rows(out + first * size, source, last - first, size, stride, ends)
             done = last
     fill(out + done * size, (end - done) * size, value)
@@ -43,19 +36,9 @@ def _pad(
 
 @runtime.loop
 def _unpad(
-    begin: int,
-    end: int,
-    out: int,
-    dense: int,
-    dense_end: int,
-    size: int,
-    batch_stride: int,
-    stride: int,
-    offsets: np.ndarray,
-    length: int,
-    value: np.ndarray,
-    left: bool,
+    begin: int, end: int, out: int, padded: _Padded, offsets: ndarray, value: ndarray, left: bool
 ) -> None:
+    dense, dense_end, size, stride, batch_stride, length = padded
     for sequence in range(segment_of(offsets, begin), segment_of(offsets, end - 1) + 1):
         start, stop = offsets[sequence], offsets[sequence + 1]
         first, middle, last = _cut(start, stop, length, begin, end)
@@ -72,16 +55,12 @@ def _combine(
     end: int,
     out: int,
     values: int,
-    dense: int,
-    dense_end: int,
-    size: int,
-    batch_stride: int,
-    stride: int,
-    offsets: np.ndarray,
-    length: int,
-    kind: np.ndarray,
+    padded: _Padded,
+    offsets: ndarray,
+    kind: ndarray,
     product: bool,
 ) -> None:
+    dense, dense_end, size, stride, batch_stride, length = padded
     width = size // kind.itemsize
     for sequence in range(segment_of(offsets, begin), segment_of(offsets, end - 1) + 1):
         start = offsets[sequence]
@@ -107,35 +86,19 @@ def _cut(start: int, stop: int, length: int, begin: int, end: int) -> tuple[int,
 def pad(values: Tensor, offsets: Tensor, max_length: int, value: Scalar, left: bool) -> Tensor:
     if values.itemsize > 8:
         return NotImplemented
-    values, size, stride = memory.whole_rows(values)
-    host = metadata.host_offsets(offsets)
-    out = runtime.empty((len(host) - 1, max_length, *values.shape[1:]), values.dtype)
-    arguments = (
-        memory.end_of(values),
-        size,
-        stride,
-        host,
-        max_length,
-        memory.filler(value, values.dtype),
-        left,
-    )
-    _pad(
-        (len(host) - 1) * max_length,
-        out.nbytes + values.nbytes,
-        out.data_ptr(),
-        values.data_ptr(),
-        *arguments,
-    )
+    (values, row_shape, source), host = memory.whole_rows(values, 1), metadata.host_offsets(offsets)
+    out, batch = runtime.empty((len(host) - 1, max_length, *row_shape), values.dtype), len(host) - 1
+    filling = max_length, memory.filler(value, values.dtype), left
+    _pad(batch * max_length, out.nbytes + values.nbytes, out.data_ptr(), source, host, *filling)
     return out
 
 
 def unpad(dense: Tensor, offsets: Tensor, rows: int, fill: Scalar, left: bool) -> Tensor:
     if dense.itemsize > 8 or not memory.has_whole_rows(dense, 2):
         return NotImplemented
-    out = runtime.empty((rows, *dense.shape[2:]), dense.dtype)
-    _unpad(
-        rows, 2 * out.nbytes, out.data_ptr(), *_padded(dense, offsets), memory.filler(fill, dense.dtype), left
-    )
+    (row_shape, padded), host = _padded(dense), metadata.host_offsets(offsets)
+    out = runtime.empty((rows, *row_shape), dense.dtype)
+    _unpad(rows, 2 * out.nbytes, out.data_ptr(), padded, host, memory.filler(fill, dense.dtype), left)
     return out
 
 
@@ -143,8 +106,8 @@ def combine(values: Tensor, offsets: Tensor, dense: Tensor, op: str) -> Tensor:
     if values.dtype not in KINDS or not memory.has_whole_rows(dense, 2):
         return NotImplemented
     values, out = values.contiguous(), runtime.empty(values.shape, values.dtype)
-    arguments = *_padded(dense, offsets), KINDS[values.dtype], op == "mul"
-    _combine(values.shape[0], 3 * out.nbytes, out.data_ptr(), values.data_ptr(), *arguments)
+    operands = values.data_ptr(), _padded(dense)[1], metadata.host_offsets(offsets), KINDS[values.dtype]
+    _combine(values.shape[0], 3 * out.nbytes, out.data_ptr(), *operands, op == "mul")
     return out
 
 
@@ -153,8 +116,7 @@ def position_sum(values: Tensor, offsets: Tensor, length: int) -> Tensor:
     return copy.add_segments(values, np.zeros(len(host) - 1, np.int64), host, length)
 
 
-def _padded(dense: Tensor, offsets: Tensor) -> tuple[Any, ...]:
-    shape, strides, itemsize = dense.shape, dense.stride(), dense.itemsize
-    batch_stride = strides[0] * itemsize if shape[0] > 1 else 0
-    layout = shape[2:].numel() * itemsize, batch_stride, strides[1] * itemsize
-    return dense.data_ptr(), memory.end_of(dense), *layout, metadata.host_offsets(offsets), shape[1]
+def _padded(dense: Tensor) -> tuple[tuple[int, ...], _Padded]:
+    """The shape of a row, and the memory, of a tensor that has whole rows."""
+    (_, row_shape, rows), shape = memory.whole_rows(dense, 2), dense.shape
+    return row_shape, (*rows, dense.stride()[0] * dense.itemsize if shape[0] > 1 else 0, shape[1])

@@ -10,10 +10,15 @@ from torch import Tensor
 
 from njt_kernels import metadata
 from njt_kernels.numba.runtime import array
+from njt_kernels.numba.simd import LANES
 
 # Pieces hold at least PIECE elements, and grow so that there are about PIECES of them.
 PIECE = 1 << 16
 PIECES = 32
+# Where float32 holds the sums, a piece has at most this many vectors of narrow rows, or else rows.
+SHORT_PIECE = 512
+# The bytes that a copy moves in the time of a mispredicted branch at the end of a segment.
+SEGMENT_COST = 128
 # Rows narrower than this are walked a column at a time, which keeps the running value in a register.
 NARROW = 4
 # Elements that a vectorised loop covers without a remainder.
@@ -28,6 +33,7 @@ _DTYPES = {
 class Cuts(NamedTuple):
     """Long segments cut into pieces, so that threads can share them. Each other segment is one piece."""
 
+    piece: int  # the least rows in a piece of a cut segment
     offsets: np.ndarray  # cut the rows into pieces
     firsts: np.ndarray  # cut the pieces into segments
 
@@ -38,7 +44,15 @@ def covers(values: Tensor) -> bool:
 
 def cut(offsets: Tensor, rows: int, row_size: int, least: int = 1) -> Cuts | None:
     """None if no segment is long. The thread count plays no part, so results do not depend on it."""
-    piece = max(PIECE // row_size, rows // PIECES, least, 1)
+    return _cuts(offsets, rows, max(PIECE // row_size, rows // PIECES, least, 1))
+
+
+def cut_short(offsets: Tensor, rows: int, width: int) -> Cuts | None:
+    """`cut`, into pieces so short that summing one in float32 loses little."""
+    return _cuts(offsets, rows, SHORT_PIECE * (LANES // width if LANES % width == 0 else 1))
+
+
+def _cuts(offsets: Tensor, rows: int, piece: int) -> Cuts | None:
     if rows < 2 * piece or (metadata.known_longest(offsets) or 0) < 2 * piece:
         return None
     return metadata.cached(offsets, ("cuts", piece), lambda: _cut(offsets.numpy(), piece))
@@ -48,7 +62,7 @@ def _cut(offsets: np.ndarray, piece: int) -> Cuts:
     counts = np.maximum(np.diff(offsets) // piece, 1)
     firsts = np.concatenate([[0], np.cumsum(counts)])
     starts = np.repeat(offsets[:-1] - firsts[:-1] * piece, counts) + np.arange(firsts[-1]) * piece
-    return Cuts(np.append(starts, offsets[-1]), firsts)
+    return Cuts(piece, np.append(starts, offsets[-1]), firsts)
 
 
 def rows_of(values: Tensor) -> np.ndarray:
@@ -60,9 +74,9 @@ def rows_of(values: Tensor) -> np.ndarray:
     return array(values.contiguous()).reshape(values.shape[0], -1)
 
 
-def cost(values: np.ndarray, offsets: np.ndarray) -> int:
-    """The bytes that a copy moves in the time of one pass, where each segment's end is mispredicted."""
-    return values.nbytes + 128 * len(offsets)
+def cost(values: np.ndarray | Tensor, offsets: np.ndarray) -> int:
+    """The bytes that a copy moves in the time of one pass."""
+    return values.nbytes + SEGMENT_COST * len(offsets)
 
 
 def number(element: Any) -> Any:

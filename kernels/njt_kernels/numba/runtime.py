@@ -33,15 +33,17 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
+from njt_kernels import internals
+
 SERIAL_COST = 1 << 18
 PIECES_PER_THREAD = 4
 HUGE_PAGE = 1 << 21
-CPU = torch.device("cpu")
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _BYTES, _INT32, _INT64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
 _WORKER = ir.FunctionType(ir.VoidType(), [_BYTES])
 _GOMP_PARALLEL = ir.FunctionType(ir.VoidType(), [_WORKER.as_pointer(), _BYTES, _INT32, _INT32])
+_INDEX_DTYPES = (torch.int64, torch.int32)
 _forked = False
 
 
@@ -68,14 +70,14 @@ def loop(body: Callable[..., None] | None = None, **options: Any) -> Any:
     drive = _driver(body, options)
 
     def run(count: int, cost: int, *args: Any) -> None:
-        threads = 1 if count < 2 else threads_for(cost)
-        if threads > 1 and not _openmp():
-            cuts = [count * part // threads for part in range(threads + 1)]
-            pieces = itertools.pairwise(cuts)
-            failed = any(list(_pool(threads).map(lambda piece: drive(0, 1, *piece, count, args), pieces)))
+        threads = 1 if cost < SERIAL_COST or count < 2 else threads_for(cost)
+        if threads == 1:
+            failed = count > 0 and drive(0, 1, 0, count, count, args)
+        elif openmp := _openmp():
+            failed = drive(openmp, threads, 0, count, -(-count // (threads * PIECES_PER_THREAD)), args)
         else:
-            piece = count if threads == 1 else -(-count // (threads * PIECES_PER_THREAD))
-            failed = count > 0 and drive(_openmp(), threads, 0, count, piece, args)
+            pieces = itertools.pairwise(count * part // threads for part in range(threads + 1))
+            failed = any(list(_pool(threads).map(lambda piece: drive(0, 1, *piece, count, args), pieces)))
         if failed:
             raise RuntimeError(f"the Numba loop {body.__name__} raised, or ran out of memory")
 
@@ -92,6 +94,14 @@ def array(tensor: Tensor) -> np.ndarray:
     return (tensor.detach() if tensor.requires_grad else tensor).numpy()
 
 
+def are_indices(*tensors: Tensor) -> bool:
+    """Whether all are contiguous int32 or int64 on the CPU, and not empty."""
+    for each in tensors:
+        if not (each.dtype in _INDEX_DTYPES and each.is_cpu and each.is_contiguous() and each.numel()):
+            return False
+    return True
+
+
 def integers(tensor: Tensor) -> np.ndarray:
     """The entries as contiguous int64, so that one compiled loop serves every dtype. Not to be modified."""
     return np.ascontiguousarray(tensor.numpy(), np.int64)
@@ -99,12 +109,17 @@ def integers(tensor: Tensor) -> np.ndarray:
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A fresh CPU tensor. Page faults bound the first pass over a large one, so it asks for huge pages."""
-    tensor = torch.empty(shape, dtype=dtype, device=CPU)
+    tensor = internals.empty_on_cpu(tuple(shape), dtype)
     if tensor.nbytes >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
         _libc().madvise(start, size, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """`result.to(dtype)`, which is slow to find that it has nothing to do."""
+    return result if result.dtype is dtype else result.to(dtype)
 
 
 def _modules_used(scope: dict[str, Any], found: set[str]) -> set[str]:

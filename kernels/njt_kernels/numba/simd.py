@@ -13,13 +13,14 @@ import numba
 import numpy as np
 import torch
 from llvmlite import ir
-from numba.core import cgutils, codegen, config, errors
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-# The floats in one register, and in two.
-LANES = 16 if "+avx512f" in _FEATURES else 8
-WIDE = 2 * LANES
+_HAS_MASKS = "+avx512bw" in _FEATURES
+# The floats in one register.
+LANES = 16 if _HAS_MASKS else 8
+LOWEST = float(np.finfo(np.float32).min)
 
 _BLOCK = 32
 # Zeros that carry an element type into a loop.
@@ -34,6 +35,7 @@ KINDS: dict[torch.dtype, np.ndarray] = {
 INT64, _INT32, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 # 2**x on [-0.5, 0.5] to 1e-7, highest power first.
 _EXP2 = (0.0013218672, 0.0096716983, 0.05550893, 0.24022238, 0.69314688, 1.0)
+_ROOT_OF_HALF = int(np.float32(math.sqrt(0.5)).view(np.int32))
 
 
 class _Vector(numba.types.Type):
@@ -76,13 +78,13 @@ class Emitter:
         return self.builder.shuffle_vector(first, empty, self.integer(0))
 
     def fma(self, a: Any, b: Any, c: Any) -> Any:
-        return self._call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, a, b, c)
+        return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, a, b, c)
 
     def least(self, a: Any, b: Any) -> Any:
-        return self._call("llvm.smin.i64", INT64, a, b)
+        return self.call("llvm.smin.i64", INT64, a, b)
 
     def first_lanes(self, count: Any) -> Any:
-        count = self.least(self._call("llvm.smax.i64", INT64, count, INT64(0)), INT64(self.lanes))
+        count = self.least(self.call("llvm.smax.i64", INT64, count, INT64(0)), INT64(self.lanes))
         counts = self.splat(self.builder.trunc(count, _INT32))
         return self.builder.icmp_signed("<", self.ints(list(range(self.lanes))), counts)
 
@@ -94,36 +96,39 @@ class Emitter:
         """A vector, with zeros after the first `count` lanes. bfloat16 becomes float32."""
         builder, vector = self.builder, ir.VectorType(_element(dtype), self.lanes)
         pointer = builder.bitcast(pointer, vector.as_pointer())
-        if count is None:
-            found = builder.load(pointer, align=1)
-        else:
-            slot = cgutils.alloca_once(builder, vector)
-            with self._branch_on(count) as (whole, part):
-                with whole:
-                    builder.store(builder.load(pointer, align=1), slot)
-                with part:
-                    operands = pointer, _INT32(1), self.first_lanes(count), vector(None)
-                    builder.store(self._call(self._masked("load", vector), vector, *operands), slot)
-            found = builder.load(slot)
+        slot = cgutils.alloca_once(builder, vector)
+
+        def masked(mask: Any) -> None:
+            operands = pointer, _INT32(1), mask, vector(None)
+            builder.store(self.call(self._masked("load", vector), vector, *operands), slot)
+
+        self._access(count, lambda: builder.store(builder.load(pointer, align=1), slot), masked)
+        found = builder.load(slot)
         return self._widen(found) if dtype == numba.uint16 else found
 
     def store(self, pointer: Any, value: Any, dtype: Any = numba.float32, count: Any = None) -> None:
         """Write a vector, or its first `count` lanes."""
         value = self._narrow(value) if dtype == numba.uint16 else value
         pointer = self.builder.bitcast(pointer, value.type.as_pointer())
-        if count is None:
-            self.builder.store(value, pointer, align=1)
-            return
-        with self._branch_on(count) as (whole, part):
-            with whole:
-                self.builder.store(value, pointer, align=1)
-            with part:
-                operands = value, pointer, _INT32(1), self.first_lanes(count)
-                self._call(self._masked("store", value.type), ir.VoidType(), *operands)
 
-    def _branch_on(self, count: Any) -> Any:
-        """Whole vectors, then partial ones: masks are slow on CPUs that lack them."""
-        return self.builder.if_else(self.builder.icmp_signed(">=", count, INT64(self.lanes)), likely=True)
+        def masked(mask: Any) -> None:
+            self.call(self._masked("store", value.type), ir.VoidType(), value, pointer, _INT32(1), mask)
+
+        self._access(count, lambda: self.builder.store(value, pointer, align=1), masked)
+
+    def _access(self, count: Any, whole: Callable[[], None], masked: Callable[[Any], None]) -> None:
+        """Masks are slow on CPUs that lack them, and cheaper than a branch on the others."""
+        if count is None:
+            whole()
+        elif _HAS_MASKS:
+            masked(self.first_lanes(count))
+        else:
+            is_whole = self.builder.icmp_signed(">=", count, INT64(self.lanes))
+            with self.builder.if_else(is_whole, likely=True) as (then, otherwise):
+                with then:
+                    whole()
+                with otherwise:
+                    masked(self.first_lanes(count))
 
     def _masked(self, access: str, vector: Any) -> str:
         return f"llvm.masked.{access}.v{self.lanes}{vector.element.intrinsic_name}.p0"
@@ -141,7 +146,7 @@ class Emitter:
         rounded = builder.select(builder.fcmp_unordered("uno", value, value), self.integer(0x7FC0), rounded)
         return builder.trunc(rounded, ir.VectorType(ir.IntType(16), self.lanes))
 
-    def _call(self, name: str, result: Any, *values: Any) -> Any:
+    def call(self, name: str, result: Any, *values: Any) -> Any:
         signature = ir.FunctionType(result, [value.type for value in values])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), values)
 
@@ -201,14 +206,54 @@ def store(emit: Emitter, address: Any, value: Any) -> None:
     emit.store(emit.pointer(address), value)
 
 
-@instruction(numba.void, INT, _VECTOR, INT)
-def store_some(emit: Emitter, address: Any, value: Any, count: Any) -> None:
-    emit.store(emit.pointer(address), value, count=count)
+@instruction(numba.void, INT, _VECTOR, INT, KIND)
+def store_some(emit: Emitter, address: Any, value: Any, count: Any, kind: Any) -> None:
+    emit.store(emit.pointer(address, kind), value, kind, count)
+
+
+@instruction(numba.void, INT, KIND)
+def prefetch(emit: Emitter, address: Any, kind: Any) -> None:
+    """Start to read a cache line. Any address is safe."""
+    pointer = emit.builder.bitcast(emit.pointer(address, kind), ir.IntType(8).as_pointer())
+    emit.call("llvm.prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(3), _INT32(1))
+
+
+@instruction(_VECTOR, INT, _VECTOR, _VECTOR)
+def first_of(emit: Emitter, count: Any, a: Any, b: Any) -> Any:
+    """The first `count` lanes of a, and the others of b."""
+    return emit.builder.select(emit.first_lanes(count), a, b)
+
+
+@intrinsic(prefer_literal=True)
+def swapped(typing: Any, vector: Any, distance: Any) -> Any:
+    """With each run of `distance` lanes, a constant power of two, in the place of its neighbour."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
+        order = [(lane ^ distance.literal_value) % LANES for lane in range(LANES)]
+        return builder.shuffle_vector(args[0], args[0], Emitter(builder).ints(order))
+
+    return vector(vector, distance), generate
 
 
 @instruction(_VECTOR, _VECTOR, _VECTOR)
 def maximum(emit: Emitter, a: Any, b: Any) -> Any:
+    """b where either is NaN."""
     return emit.builder.select(emit.builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _extreme(order: str) -> Any:
+    """Of two vectors, the first in `order`, or NaN where either is."""
+
+    @instruction(_VECTOR, _VECTOR, _VECTOR)
+    def choose(emit: Emitter, a: Any, b: Any) -> Any:
+        builder = emit.builder
+        first = builder.select(builder.fcmp_ordered(order, b, a), b, a)
+        return builder.select(builder.fcmp_unordered("uno", b, b), b, first)
+
+    return choose
+
+
+larger, smaller = _extreme(">"), _extreme("<")
 
 
 @instruction(_VECTOR, _VECTOR, INT, INT)
@@ -234,6 +279,24 @@ def exp(emit: Emitter, x: Any) -> Any:
     return builder.select(is_tiny, emit.constant(0), builder.fmul(result, power))
 
 
+@instruction(_VECTOR, _VECTOR)
+def log(emit: Emitter, x: Any) -> Any:
+    """For finite x that is not subnormal. Gives NaN unless it is positive."""
+    builder = emit.builder
+    # x is 2**power times a number within a factor of sqrt(2) of 1, whose logarithm is 2 * atanh(ratio).
+    bits = builder.bitcast(x, emit.ints)
+    power = builder.ashr(builder.sub(bits, emit.integer(_ROOT_OF_HALF)), emit.integer(23))
+    rest = builder.bitcast(builder.sub(bits, builder.shl(power, emit.integer(23))), emit.floats)
+    ratio = builder.fdiv(builder.fsub(rest, emit.constant(1)), builder.fadd(rest, emit.constant(1)))
+    series = emit.constant(2 / 9)
+    for odd in (7, 5, 3, 1):
+        series = emit.fma(series, builder.fmul(ratio, ratio), emit.constant(2 / odd))
+    result = emit.fma(
+        builder.sitofp(power, emit.floats), emit.constant(math.log(2)), builder.fmul(series, ratio)
+    )
+    return builder.select(builder.fcmp_ordered(">", x, emit.constant(0)), result, emit.constant(math.nan))
+
+
 def _define_operator(function: Any, name: str) -> None:
     @intrinsic
     def combine(typing: Any, a: Any, b: Any) -> Any:
@@ -247,40 +310,7 @@ def _define_operator(function: Any, name: str) -> None:
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
-
-
-def _vector_of(lanes: Any) -> Any:
-    if not isinstance(lanes, numba.types.IntegerLiteral):
-        raise errors.RequireLiteralValue("the number of lanes must be a constant")
-    return _Vector(lanes.literal_value)
-
-
-@intrinsic(prefer_literal=True)
-def zeros(typing: Any, lanes: Any) -> Any:
-    return _vector_of(lanes)(lanes), lambda *_: ir.VectorType(_FLOAT, lanes.literal_value)(None)
-
-
-@intrinsic(prefer_literal=True)
-def read(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
-    """The elements of a contiguous array from the flat `index` on, with zeros past its end."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
-        memory = context.make_array(array)(context, builder, args[0])
-        pointer, count = builder.gep(memory.data, [args[1]]), builder.sub(memory.nitems, args[1])
-        return Emitter(builder, lanes.literal_value).load(pointer, array.dtype, count)
-
-    return _vector_of(lanes)(array, INT, lanes), generate
-
-
-@intrinsic
-def write(typing: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
-    """Put the first `count` lanes, or all if there are fewer, at the flat `index` of a contiguous array."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> None:
-        pointer = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
-        Emitter(builder, vector.lanes).store(pointer, args[2], array.dtype, args[3])
-
-    return numba.void(array, INT, vector, INT), generate
+_define_operator(operator.truediv, "fdiv")
 
 
 def _arithmetic(lanes: int) -> Any:

@@ -1,110 +1,183 @@
-"""The loops leave exponentials to torch, whose vector code runs across segments however short they are."""
+"""Each segment is folded and then written while it is in the cache.
 
-import math
-from collections.abc import Callable
+Its *totals* are two lines: the peaks, and the sums of `exp(x - peak)`. For a gradient the peaks are zero, and
+the sums are its own. A long segment is cut into pieces, whose totals a first run leaves in slots.
+"""
 
-import numba
+from typing import Any
+
 import numpy as np
-import torch
 from numpy import ndarray
 from torch import Tensor
 
-from njt_kernels import elements
-from njt_kernels.numba import pieces, runtime
-from njt_kernels.numba.pieces import number, rows_of
-from njt_kernels.numba.reduce import fold_segments, spread
-from njt_kernels.numba.runtime import loop
+from njt_kernels import metadata
+from njt_kernels.numba import lines, pieces, runtime, simd
+from njt_kernels.numba.lines import LEAD, inline, plus, routine
+from njt_kernels.numba.matrices import address_of, aligned, keep, whole_vectors
+from njt_kernels.numba.pieces import segments_from
+from njt_kernels.numba.simd import LANES, LOWEST, exp, load, load_some, prefetch, splat, store, store_some
 
-_LOG2_E = math.log2(math.e)
+# The kind of the elements; the addresses of x, its gradient or 0, the result, the peaks and the sums; the
+# elements in the segment; and whether the softmax is logarithmic.
+_Operands = tuple[Any, int, int, int, int, int, int, bool]
+_NO_SLOTS = np.zeros(0, np.int64)
 
 
 def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Tensor:
-    if not pieces.covers(values):
-        return NotImplemented
-    out = runtime.empty(values.shape, elements.accumulator(values.dtype))
-    source, target = rows_of(values), rows_of(out)
-    totals = np.empty((offsets.shape[0] - 1, target.shape[1]), target.dtype)
-    fold_segments(source, offsets, "amax", -math.inf, totals)
-    if log:
-        _run(_shift, offsets, totals, source, target)
-        fold_segments(rows_of(out.exp()), offsets, "sum", 0, totals)
-        torch.from_numpy(totals).log_()
-        _run(_shift_in_place, offsets, totals, target)
-    else:
-        # On some CPUs torch's exp2 is four times as fast as its exp.
-        _run(_shift_to_base_2, offsets, totals, source, target)
-        out.exp2_()
-        fold_segments(target, offsets, "sum", 0, totals)
-        torch.from_numpy(totals).reciprocal_()
-        _run(_scale_in_place, offsets, totals, target)
-    return out.to(values.dtype)
+    return _run(_forward, values, values, offsets, log)
 
 
 def segment_softmax_backward(grad: Tensor, output: Tensor, offsets: Tensor, log: bool) -> Tensor:
-    if not pieces.covers(output):
+    return _run(_backward, output, grad, offsets, log)
+
+
+def _run(loop: Any, x: Tensor, grad: Tensor, offsets: Tensor, log: bool) -> Tensor:
+    dtype, size = x.dtype, x.numel()
+    if dtype not in lines.DTYPES or size == 0:
         return NotImplemented
-    out = runtime.empty(output.shape, elements.accumulator(output.dtype))
-    target, incoming = rows_of(out), rows_of(grad)
-    totals = np.empty((offsets.shape[0] - 1, target.shape[1]), target.dtype)
-    if log:
-        torch.exp(output.to(out.dtype), out=out)
-        fold_segments(incoming, offsets, "sum", 0, totals)
-        _run(_log_gradient, offsets, totals, incoming, target)
+    source, address, kind = lines.readable(x)
+    grad, grad_address, _ = (source, address, kind) if grad is x else lines.readable(grad)
+    out, rows = runtime.empty(x.shape, source.dtype), x.shape[0]
+    width, cost = size // rows, 16 * size
+    job = kind, address, grad_address, address_of(out), width, log
+    cuts = pieces.cut_short(offsets, rows, width)
+    if cuts is None:
+        bounds = metadata.host_offsets(offsets)
+        loop(rows + len(bounds) - 1, cost, *job, bounds, _NO_SLOTS, 0, False)
     else:
-        probabilities = rows_of(output)
-        _multiply(target.size, 3 * target.nbytes, incoming.ravel(), probabilities.ravel(), target.ravel())
-        fold_segments(target, offsets, "sum", 0, totals)
-        _run(_gradient, offsets, totals, probabilities, target)
-    return out.to(output.dtype)
+        slots, firsts = metadata.cached(offsets, ("slots", cuts.piece), lambda: _slots(cuts.firsts))
+        totals = np.zeros((firsts[-1], 2, -(-width // LANES) * LANES), np.float32)
+        place = cuts.offsets, slots, totals.ctypes.data // totals.itemsize
+        loop(rows + len(slots), cost, *job, *place, True)
+        _merge(totals, firsts)
+        loop(rows + len(slots), cost, *job, *place, False)
+    return runtime.narrowed(out, dtype)
 
 
-def _run(body: Callable[..., None], offsets: Tensor, totals: ndarray, *arrays: ndarray) -> None:
-    bounds = offsets.numpy()
-    body(len(arrays[0]), 2 * pieces.cost(arrays[0], bounds), bounds, totals, *arrays)
+def _slots(firsts: ndarray) -> tuple[ndarray, ndarray]:
+    """Each piece's slot, or -1 for a whole segment, and the offsets that cut the slots into segments."""
+    counts = np.diff(firsts)
+    is_cut = np.repeat(counts > 1, counts)
+    return np.where(is_cut, is_cut.cumsum() - 1, -1), np.append(0, counts[counts > 1].cumsum())
 
 
-_difference = numba.njit(lambda total, x, old: number(x) - total)
-_exponent = numba.njit(lambda total, x, old: (number(x) - total) * _LOG2_E)
-_product = numba.njit(lambda total, x, old: x * total)
-_less_output = numba.njit(lambda total, output, weighted: weighted - number(output) * total)
-_less_probability = numba.njit(lambda total, grad, probability: number(grad) - probability * total)
+@runtime.jit
+def _merge(totals: ndarray, firsts: ndarray) -> None:
+    """Give each slot the totals of its whole segment."""
+    for segment in range(len(firsts) - 1):
+        own = totals[firsts[segment] : firsts[segment + 1]]
+        for column in range(own.shape[2]):
+            peak, total = LOWEST, 0.0
+            for slot in range(len(own)):
+                peak = max(peak, own[slot, 0, column])
+            for slot in range(len(own)):
+                total += own[slot, 1, column] * np.exp(own[slot, 0, column] - peak)
+            for slot in range(len(own)):
+                own[slot, 0, column], own[slot, 1, column] = peak, total
 
 
-@loop
-def _multiply(begin: int, end: int, a: ndarray, b: ndarray, out: ndarray) -> None:
-    for at in range(np.uint64(begin), np.uint64(end)):
-        out[at] = number(a[at]) * number(b[at])
+@routine
+def _weight(operands: _Operands, at: int, count: int, column: int, ahead: int) -> Any:
+    kind, x, _, out, peaks, _, _, _ = operands
+    prefetch(out + ahead, kind)
+    return exp(load_some(x + at, count, kind) - load(peaks + column))
 
 
-@loop
-def _shift(begin: int, end: int, offsets: ndarray, totals: ndarray, values: ndarray, out: ndarray) -> None:
-    spread(begin, end, offsets, totals, values, out, _difference)
+@routine
+def _write_softmax(operands: _Operands, at: int, count: int, column: int, ahead: int) -> None:
+    kind, x, _, out, peaks, scales, size, log = operands
+    prefetch(x + ahead + size, kind)
+    shifted, scale = load_some(x + at, count, kind) - load(peaks + column), load(scales + column)
+    store_some(out + at, shifted - scale if log else exp(shifted) * scale, count, kind)
 
 
-@loop
-def _shift_to_base_2(
-    begin: int, end: int, offsets: ndarray, totals: ndarray, values: ndarray, out: ndarray
-) -> None:
-    spread(begin, end, offsets, totals, values, out, _exponent)
+@inline
+def _fold_forward(operands: _Operands, span: Any) -> None:
+    # With a finite start, a piece of -inf weighs nothing.
+    lines.fold(lines.read, operands, simd.maximum, LOWEST, span, operands[4])
+    lines.fold(_weight, operands, plus, 0.0, span, operands[5])
 
 
-@loop
-def _shift_in_place(begin: int, end: int, offsets: ndarray, totals: ndarray, out: ndarray) -> None:
-    spread(begin, end, offsets, totals, out, out, _difference)
+@inline
+def _write_forward(operands: _Operands, span: Any) -> None:
+    sums, log = operands[5], operands[7]
+    for at in range(sums, sums + (LANES if span[3] else span[2]), LANES):
+        store(at, simd.log(load(at)) if log else splat(1.0) / load(at))
+    lines.visit(_write_softmax, operands, span)
 
 
-@loop
-def _scale_in_place(begin: int, end: int, offsets: ndarray, totals: ndarray, out: ndarray) -> None:
-    spread(begin, end, offsets, totals, out, out, _product)
+@routine
+def _share(operands: _Operands, at: int, count: int, column: int, ahead: int) -> Any:
+    kind, y, grad, _, _, _, _, log = operands
+    prefetch(y + ahead + LEAD, kind)
+    prefetch(grad + ahead + LEAD, kind)
+    incoming = load_some(grad + at, count, kind)
+    return incoming if log else incoming * load_some(y + at, count, kind)
 
 
-@loop
-def _gradient(begin: int, end: int, offsets: ndarray, totals: ndarray, output: ndarray, out: ndarray) -> None:
-    spread(begin, end, offsets, totals, output, out, _less_output)
+@routine
+def _write_gradient(operands: _Operands, at: int, count: int, column: int, ahead: int) -> None:
+    kind, y, grad, out, _, sums, _, log = operands
+    prefetch(out + ahead + LEAD, kind)
+    output, incoming = load_some(y + at, count, kind), load_some(grad + at, count, kind)
+    total = load(sums + column)
+    store_some(out + at, incoming - exp(output) * total if log else output * (incoming - total), count, kind)
 
 
-@loop
-def _log_gradient(
-    begin: int, end: int, offsets: ndarray, totals: ndarray, grad: ndarray, out: ndarray
-) -> None:
-    spread(begin, end, offsets, totals, grad, out, _less_probability)
+@inline
+def _fold_backward(operands: _Operands, span: Any) -> None:
+    lines.fold(_share, operands, plus, 0.0, span, operands[5])
+
+
+@inline
+def _write_backward(operands: _Operands, span: Any) -> None:
+    lines.visit(_write_gradient, operands, span)
+
+
+def _over_pieces(name: str, fold: Any, write: Any) -> Any:
+    """The loop that folds the cut pieces if it is `gathering`, and otherwise writes all."""
+
+    @inline
+    def walk(chosen: range, job: Any, place: Any, scratch: int, packed: bool) -> None:
+        kind, x, grad, out, width, log = job
+        offsets, slots, totals, gathering = place
+        line = whole_vectors(width)
+        for piece in chosen:
+            slot = slots[piece] if len(slots) else -1
+            peaks = scratch if slot < 0 else totals + 2 * line * slot
+            span = offsets[piece] * width, offsets[piece + 1] * width, width, packed
+            operands = kind, x, grad, out, peaks, peaks + line, span[1] - span[0], log
+            if gathering == (slot >= 0):
+                fold(operands, span)
+            if not gathering:
+                write(operands, span)
+
+    def body(
+        begin: int,
+        end: int,
+        kind: ndarray,
+        x: int,
+        grad: int,
+        out: int,
+        width: int,
+        log: bool,
+        offsets: ndarray,
+        slots: ndarray,
+        totals: int,
+        gathering: bool,
+    ) -> None:
+        chosen = range(segments_from(offsets, begin), segments_from(offsets, end))
+        job, place = (kind.dtype, x, grad, out, width, log), (offsets, slots, totals, gathering)
+        scratch = np.empty(2 * whole_vectors(width) + LANES, np.float32)
+        if LANES % width == 0:
+            walk(chosen, job, place, aligned(scratch), True)
+        else:
+            walk(chosen, job, place, aligned(scratch), False)
+        keep(scratch)
+
+    body.__name__ = name
+    return runtime.loop(body)
+
+
+_forward = _over_pieces("softmax", _fold_forward, _write_forward)
+_backward = _over_pieces("softmax_backward", _fold_backward, _write_backward)

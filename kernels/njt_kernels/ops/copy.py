@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from njt_kernels import checks, metadata
-from njt_kernels.library import Op, gradient, primitive
+from njt_kernels.library import Primitive, gradient, primitive
 from njt_kernels.ops.offsets import check_integers, select_offsets
 
 _SIGNATURE = "(Tensor values, Tensor starts, Tensor offsets, SymInt rows) -> Tensor"
@@ -62,7 +62,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(starts, offsets)
 
 
-def _backward(adjoint: Op, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(adjoint: Primitive, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return adjoint(grad, *ctx.saved_tensors, ctx.rows), None, None, None
 
 
