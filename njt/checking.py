@@ -19,9 +19,10 @@ def check(function: Callable[..., Any], *inputs: Any, tolerance: float | None = 
 
     It finds code that uses T as a number, such as `x.sum(1) / x.size(1)`. Put models in eval mode first.
 
-    Dense inputs whose first dim is B are split among the sequences, and cropped if their second is T.
-    Outputs are compared if they are jagged, or dense with a batch dim. If no dense input has two dims, scalar
-    outputs are compared with those for a larger T. Returns the batch's result.
+    Dense inputs whose first dim is B are split among the sequences. Their second dim is cropped if it is T,
+    and so are the last two of a mask. Outputs are compared if they are jagged, or dense with a batch dim. If
+    no dense input has two dims, scalar outputs are compared with those for a larger T. Empty sequences, which
+    most dense ops refuse, are skipped. Returns the batch's result.
 
     Args:
         tolerance: The largest difference allowed, relative to each output's largest magnitude.
@@ -31,7 +32,7 @@ def check(function: Callable[..., Any], *inputs: Any, tolerance: float | None = 
         raise TypeError("njt.check needs at least one JaggedTensor among the inputs")
     result = function(*inputs, **named)
     outputs, compared = dict(_leaves(result, "output")), False
-    for i in range(batches[0]._frame.rows.batch):
+    for i in batches[0].lengths().nonzero()[:, 0].tolist():
         with torch.no_grad():
             alone = function(*_alone(inputs, i, batches[0]), **_alone(named, i, batches[0]))
         for name, expected in _leaves(alone, "output"):
@@ -89,10 +90,8 @@ def _sequence(x: JaggedTensor, i: int) -> Tensor:
 def _alone(tree: Any, i: int, model: JaggedTensor) -> Any:
     if isinstance(tree, JaggedTensor):
         return _sequence(tree, i)
-    if isinstance(tree, Tensor) and tree.shape[:1] == (model._frame.rows.batch,):
-        return (
-            _cropped(tree[i : i + 1], i, model) if tree.shape[1:2] == (model.max_length,) else tree[i : i + 1]
-        )
+    if isinstance(tree, Tensor):
+        return _dense_alone(tree, i, model)
     if isinstance(tree, Mapping):
         return {key: _alone(each, i, model) for key, each in tree.items()}
     if type(tree) in (list, tuple):
@@ -100,9 +99,20 @@ def _alone(tree: Any, i: int, model: JaggedTensor) -> Any:
     return tree
 
 
-def _cropped(dense: Tensor, i: int, model: JaggedTensor) -> Tensor:
-    start, end = model._frame.rows.host_offsets()[i : i + 2]
-    return dense[:, : end - start]
+def _dense_alone(dense: Tensor, i: int, model: JaggedTensor) -> Tensor:
+    rows, shape = model._frame.rows, dense.shape
+    start, end = rows.host_offsets()[i : i + 2].tolist()
+    # Only a mask's last dims can be told from features by their sizes, which must then differ.
+    mask_dims = [] if rows.max_length in model._values.shape[1:] else list(range(dense.dim())[-2:])
+    is_square = shape[-2:] == (rows.max_length,) * 2 and mask_dims
+    if shape[:1] == (rows.batch,):
+        dense, cropped = dense[i : i + 1], {1, *mask_dims} - {0}
+    else:
+        cropped = set(mask_dims if is_square else ())
+    for dim in cropped:
+        if shape[dim : dim + 1] == (rows.max_length,):
+            dense = dense.narrow(dim, 0, end - start)
+    return dense
 
 
 def _part(output: Tensor, expected: Tensor, i: int, model: JaggedTensor) -> Tensor | None:

@@ -1,64 +1,54 @@
 """The product of two tensors with labelled dims, as in einsum, where either or both may be jagged."""
 
-import math
-import string
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from njt import terms
 from njt.boundary import rows_of, unwrap, wrap
 from njt.cropping import crop, crop_gradient
 from njt.errors import Unsupported
 from njt.layout import layout
-from njt.operands import in_frame, widened, with_rows_along
+from njt.operands import autocast, in_frame, widened, with_rows_along
+from njt.reshaping import contiguous_strides
 from njt.scores import mixed, scores
 from njt.sizes import holds, is_one
-from njt.structure import Frame, Ragged
+from njt.structure import Frame, Ragged, Size
 from njt.tensor import JaggedTensor
-from njt_kernels.ops.matmul import segment_matmul, segment_outer
+from njt.terms import ROWS, Labels, Term, among, without
 from njt_kernels.ops.padding import pad
 
-Labels = list[Hashable]
-_ROWS = "rows"
+# By the label of a merged dim: its axes, and their sizes.
+_Merged = dict[Hashable, tuple[str, list[Size]]]
+# By label: the ragged dims that are stored at their padded size.
+_Columns = dict[Hashable, Ragged]
+_MERGED_DIFFERENTLY = "their batch or ragged dims are merged in different ways"
 
 
-class _Term(NamedTuple):
-    """A plain tensor with a label for each dim."""
+class _Jagged(NamedTuple):
+    """An operand that has no merged dim."""
 
-    tensor: Tensor
+    tensor: JaggedTensor
     labels: Labels
 
-    def sizes(self, labels: Labels) -> list[Any]:
-        return [self.tensor.shape[self.labels.index(label)] for label in labels]
+    @property
+    def batch(self) -> Hashable:
+        return self.labels[self.tensor._frame.layout.batch]
 
-    def grouped(self, *groups: Labels) -> Tensor:
-        """With one dim for each group of labels."""
-        order = [self.labels.index(label) for group in groups for label in group]
-        return self.tensor.permute(order).reshape([math.prod(self.sizes(group)) for group in groups])
+    @property
+    def ragged(self) -> Hashable:
+        return self.labels[self.tensor._frame.layout.ragged]
 
-    def ordered(self, labels: Labels) -> Tensor:
-        """With these dims, of size 1 where it lacks them."""
-        order = [self.labels.index(label) for label in labels if label in self.labels]
-        return self.tensor.permute(order)[
-            tuple(slice(None) if each in self.labels else None for each in labels)
-        ]
+    @property
+    def columns(self) -> _Columns:
+        own, _, columns = self.tensor._frame
+        return {} if own.column is None or columns is None else {self.labels[own.column]: columns}
 
-    def only(self, labels: Labels) -> "_Term":
-        """Summed over every other label."""
-        extra = [dim for dim, label in enumerate(self.labels) if label not in labels]
-        kept = [label for label in self.labels if label in labels]
-        return _Term(self.tensor.sum(extra), kept) if extra else self
-
-    def squeezed(self, keep: Labels) -> "_Term":
-        """A dim of size 1 broadcasts, which is the same as not being there."""
-        ones = [
-            dim for dim, each in enumerate(self.labels) if each not in keep and is_one(self.tensor.shape[dim])
-        ]
-        return _Term(
-            self.tensor.squeeze(ones), [each for dim, each in enumerate(self.labels) if dim not in ones]
-        )
+    def term(self, values: Tensor) -> Term:
+        stored = without(self.labels, [self.batch, self.ragged])
+        return Term(values, [ROWS, *stored]).squeezed([ROWS, *self.columns])
 
 
 def contract(
@@ -70,241 +60,198 @@ def contract(
     broadcast: Any = None,
 ) -> Tensor:
     """Multiply, and sum over the labels that `out` lacks. If given, only `broadcast` labels broadcast."""
-    operands = [(a, list(a_labels)), (b, list(b_labels))]
-    for label in set(a_labels) & set(b_labels):
-        _require_same_size(
-            a, a_labels.index(label), b, b_labels.index(label), broadcast is None or label in broadcast
-        )
-    if not any(isinstance(each, JaggedTensor) for each in (a, b)):
-        return _einsum(_Term(*operands[0]), _Term(*operands[1]), list(out)).tensor
-    parts = _merged_labels(operands)
-    (x, x_labels), (y, y_labels) = sorted(
-        (_unmerged(*each, parts) for each in operands),
-        key=lambda each: _precedence(each[0], each[1], list(out)),
-    )
-    kept = [part for label in out for part in _parts(label, parts)]
-    result = _as_attention(x, x_labels, y, y_labels, kept)
-    if result is None:
-        result = _contract(x, x_labels, y, y_labels, kept)
-    for dim, label in enumerate(out):
-        if label in parts:
-            result = result.flatten(dim, dim + len(parts[label][0]) - 1)
-    return result
+    shared = among(list(a_labels), list(b_labels))
+    for label in shared:
+        may_broadcast = broadcast is None or label in broadcast
+        _require_same_size(a, a_labels.index(label), b, b_labels.index(label), may_broadcast)
+    if without(shared, list(out)):
+        a, b = autocast(a, b)
+    operands = Term(a, list(a_labels)), Term(b, list(b_labels))
+    merged = _merged_labels(operands)
+    kept = _axis_labels(out, merged)
+    x, y = sorted((_unmerged(each, merged) for each in operands), key=lambda each: _precedence(each, kept))
+    if isinstance(x, Term):
+        return terms.einsum(*operands, list(out)).tensor
+    result = _as_attention(x, y, kept) if isinstance(y, _Jagged) else None
+    return _merged_again(_product(x, y, kept) if result is None else result, out, merged)
 
 
 def _require_same_size(a: Tensor, a_dim: int, b: Tensor, b_dim: int, may_broadcast: bool) -> None:
+    """Two ragged dims are left to compare their lengths."""
     sides = ((a, a_dim), (b, b_dim))
-    dense = [not isinstance(x, JaggedTensor) or x._frame.layout.is_dense(dim) for x, dim in sides]
-    ones = [is_one(x.shape[dim]) for x, dim in sides]
-    if not any(dense) or (may_broadcast and (True, True) in zip(dense, ones, strict=True)):
-        return
-    if not holds(a.shape[a_dim] == b.shape[b_dim]):
+    dense = [x.shape[dim] for x, dim in sides if type(x) is not JaggedTensor or x._frame.layout.is_dense(dim)]
+    if (
+        dense
+        and not (may_broadcast and any(map(is_one, dense)))
+        and not holds(a.shape[a_dim] == b.shape[b_dim])
+    ):
         raise Unsupported("their sizes do not match")
 
 
-def _merged_labels(operands: list[tuple[Tensor, Labels]]) -> dict[Hashable, tuple[str, list[Any]]]:
-    """The axes and their sizes for each label of a merged dim."""
-    parts: dict[Hashable, tuple[str, list[Any]]] = {}
+def _merged_labels(operands: Sequence[Term]) -> _Merged:
+    merged: _Merged = {}
     for x, labels in operands:
         if isinstance(x, JaggedTensor):
             own, sizes = x._frame.layout, x._frame.axis_sizes(x._values)
             for label, axes, slots in zip(labels, own.dims, own.slots, strict=True):
-                if (
-                    len(axes) > 1
-                    and parts.setdefault(label, (axes, [sizes[each] for each in slots]))[0] != axes
-                ):
-                    raise Unsupported("their batch or ragged dims are merged in different ways")
-    return parts
+                if len(axes) > 1 and merged.setdefault(label, (axes, [sizes[i] for i in slots]))[0] != axes:
+                    raise Unsupported(_MERGED_DIFFERENTLY)
+    return merged
 
 
-def _parts(label: Hashable, parts: dict[Hashable, tuple[str, list[Any]]]) -> Labels:
-    return [(label, i) for i in range(len(parts[label][0]))] if label in parts else [label]
+def _axis_labels(labels: Sequence[Hashable], merged: _Merged) -> Labels:
+    """With a label for each axis of a merged dim."""
+    parts = {label: [(label, i) for i in range(len(axes))] for label, (axes, _) in merged.items()}
+    return [part for label in labels for part in parts.get(label, [label])]
 
 
-def _unmerged(x: Tensor, labels: Labels, parts: dict[Hashable, tuple[str, list[Any]]]) -> tuple[Any, Labels]:
-    if not parts:
-        return x, labels
-    labels_of_axes = [part for label in labels for part in _parts(label, parts)]
+def _unmerged(operand: Term, merged: _Merged) -> Term | _Jagged:
+    x, labels = operand.tensor, _axis_labels(operand.labels, merged)
     if isinstance(x, JaggedTensor):
-        if len(labels_of_axes) != len(x._frame.layout.axes):
-            raise Unsupported("their batch or ragged dims are merged in different ways")
-        return wrap(unwrap(x), x._frame.laid_out(x._frame.layout.unmerged())), labels_of_axes
-    for dim in reversed(range(len(labels))):
-        if labels[dim] in parts:
-            sizes = parts[labels[dim]][1]
+        own = x._frame.layout
+        if len(labels) != len(own.axes):
+            raise Unsupported(_MERGED_DIFFERENTLY)
+        return _Jagged(wrap(unwrap(x), x._frame.laid_out(own.unmerged())) if own.merged else x, labels)
+    for dim, label in reversed(list(enumerate(operand.labels))):
+        if label in merged:
+            _, sizes = merged[label]
             x = x.unflatten(dim, [1] * len(sizes) if is_one(x.shape[dim]) else sizes)
-    return x, labels_of_axes
+    return Term(x, labels)
 
 
-def _precedence(x: Tensor, labels: Labels, out: Labels) -> tuple[int, int]:
-    """The operand whose rows the result is computed along comes first."""
-    if not isinstance(x, JaggedTensor):
-        return 2, 0
-    ragged = labels[x._frame.layout.ragged]
-    return x._frame.columns is None, out.index(ragged) if ragged in out else len(out)
-
-
-def _stored(x: JaggedTensor, labels: Labels, values: Tensor) -> _Term:
-    own = x._frame.layout
-    term = _Term(
-        values, [_ROWS, *(each for each, axis in zip(labels, own.dims, strict=True) if axis in "ds")]
+def _merged_again(result: Tensor, out: Sequence[Hashable], merged: _Merged) -> Tensor:
+    counts = [len(merged[label][0]) if label in merged else 1 for label in out]
+    if len(counts) == result.dim():
+        return result
+    if not isinstance(result, JaggedTensor):
+        for dim, count in enumerate(counts):
+            result = result.flatten(dim, dim + count - 1)
+        return result
+    axes = iter(result._frame.layout.dims)
+    new = layout("".join(next(axes) for _ in range(count)) for count in counts)
+    if new.column is not None and new.dims[new.column] != "s":
+        raise Unsupported("the result would merge a second ragged dim with another dim")
+    values = unwrap(result).contiguous()
+    return wrap(
+        values, result._frame.laid_out(new), contiguous_strides(new.shape(result._frame.axis_sizes(values)))
     )
-    return term.squeezed([_ROWS] if own.column is None else [_ROWS, labels[own.column]])
 
 
-def _as_attention(
-    x: JaggedTensor, x_labels: Labels, y: Tensor, y_labels: Labels, out: Labels
-) -> Tensor | None:
-    """`q @ k.mT` and `weights @ v`, for which `_contract` would keep a padded copy of y."""
-    if not isinstance(y, JaggedTensor) or y._frame.columns is not None:
+def _precedence(x: Term | _Jagged, out: Labels) -> tuple[int, int]:
+    """The operand whose rows the result is computed along comes first."""
+    if isinstance(x, Term):
+        return 2, 0
+    return not x.columns, out.index(x.ragged) if x.ragged in out else len(out)
+
+
+def _result(term: Term, x: _Jagged, labels: Labels, rows: Ragged, columns: _Columns) -> tuple[Tensor, Frame]:
+    """The values and the frame of a result over the sequences of x."""
+    axes = {x.batch: "b", x.ragged: "t", **dict.fromkeys(columns, "s")}
+    frame = Frame(layout(axes.get(label, "d") for label in labels), rows, *columns.values())
+    return term.ordered([ROWS, *without(labels, [x.batch, x.ragged])]), frame
+
+
+def _as_attention(x: _Jagged, y: _Jagged, out: Labels) -> Tensor | None:
+    """`q @ k.mT` and `weights @ v`, for which `_product` would keep a padded copy of y."""
+    if y.columns or y.batch != x.batch or x.ragged in y.labels or not {x.batch, x.ragged} <= set(out):
         return None
-    (own, rows, columns), (theirs, keys, _) = x._frame, y._frame
-    batch, ragged, key = x_labels[own.batch], x_labels[own.ragged], y_labels[theirs.ragged]
-    if y_labels[theirs.batch] != batch or ragged in y_labels or not {batch, ragged} <= set(out):
-        return None
-    a, b = _stored(x, x_labels, unwrap(x)), _stored(y, y_labels, unwrap(y))
-    heads = [label for label in out if label in a.labels and label in b.labels]
-    a_rest, b_rest = ([label for label in term.labels[1:] if label not in heads] for term in (a, b))
-    axes = {batch: "b", ragged: "t"}
-    if (
-        columns is None
-        and key in out
-        and key not in x_labels
-        and set(a_rest) == set(b_rest)
-        and holds(rows.batch == keys.batch)
-    ):
-        product = scores(a.grouped([_ROWS], heads, a_rest), b.grouped([_ROWS], heads, a_rest), rows, keys)
-        added, sizes, axes[key] = [key], [keys.max_length], "s"
-    elif columns is not None and a_rest == [key] and key not in out and set(b_rest) <= set(out):
-        columns.joined(keys)
-        product = mixed(a.grouped([_ROWS], heads, a_rest), b.grouped([_ROWS], heads, b_rest), rows, columns)
-        added, sizes = b_rest, b.sizes(b_rest)
+    rows, keys, key = x.tensor._frame.rows, y.tensor._frame.rows, y.ragged
+    a, b = x.term(unwrap(x.tensor)), y.term(unwrap(y.tensor))
+    heads = among(among(out, a.labels), b.labels)
+    a_rest, b_rest = without(a.labels[1:], heads), without(b.labels[1:], heads)
+    is_scoring = not x.columns and key in without(out, x.labels) and set(a_rest) == set(b_rest)
+    if is_scoring and holds(rows.batch == keys.batch):
+        product = scores(a.grouped([ROWS], heads, a_rest), b.grouped([ROWS], heads, a_rest), rows, keys)
+        added, sizes, columns = [key], [keys.max_length], {key: keys}
+    elif list(x.columns) == a_rest == [key] and key not in out and set(b_rest) <= set(out):
+        x.columns[key].joined(keys)
+        weights, values = a.grouped([ROWS], heads, a_rest), b.grouped([ROWS], heads, b_rest)
+        product, added, sizes, columns = (
+            mixed(weights, values, rows, x.columns[key]),
+            b_rest,
+            b.sizes(b_rest),
+            {},
+        )
     else:
         return None
-    term = _Term(product.reshape(rows.rows, *a.sizes(heads), *sizes), [_ROWS, *heads, *added])
-    values = term.ordered([_ROWS, *(label for label in out if label not in (batch, ragged))])
-    return wrap(
-        values, Frame(layout(axes.get(label, "d") for label in out), rows, keys if key in out else None)
-    )
+    term = Term(product.reshape(rows.rows, *a.sizes(heads), *sizes), [ROWS, *heads, *added])
+    return wrap(*_result(term, x, out, rows, columns))
 
 
-def _contract(x: JaggedTensor, x_labels: Labels, y: Tensor, y_labels: Labels, out: Labels) -> Tensor:
-    own, rows, _ = x._frame
-    batch, ragged = x_labels[own.batch], x_labels[own.ragged]
-    columns = {x_labels[own.column]: x._frame.columns} if own.column is not None and x._frame.columns else {}
-    first = _stored(x, x_labels, rows_of(x))
-    second, rows = _second(y, y_labels, batch, ragged, rows, columns)
-    first, second = (_to_width(each, columns) for each in (first, second))
-    dense = [label for label in out if label not in (batch, ragged) and label in first.labels + second.labels]
-    kept_columns = [(label, each) for label, each in columns.items() if label in out]
-    if len(kept_columns) > 1:
+def _product(x: _Jagged, y: Term | _Jagged, out: Labels) -> Tensor:
+    batch, ragged, columns = x.batch, x.ragged, x.columns
+    rows = x.tensor._frame.rows
+    if isinstance(y, Term):
+        second = _dense_operand(y, x, out)
+    else:
+        second, rows, columns = _jagged_operand(y, x)
+    first, second = _to_width(x.term(rows_of(x.tensor)), columns), _to_width(second, columns)
+    dense = among(without(out, [batch, ragged]), first.labels + second.labels)
+    kept = {label: each for label, each in columns.items() if label in out}
+    if len(kept) > 1:
         raise Unsupported("the result would have three ragged dims")
-    if _ROWS in second.labels and batch in out and ragged not in out:
-        result = _sum_rows(first, second, rows, batch, dense).ordered(out)
-        if not kept_columns:
-            return result
-        ((label, kept),) = kept_columns
-        return in_frame(result, Frame(layout({batch: "b", label: "t"}.get(each, "d") for each in out), kept))
-    if batch not in second.labels and batch not in out and ragged not in out:
-        return _einsum(first, second, dense).ordered(out)
-    product = (
-        _by_sequence(first, second, rows, batch, dense)
-        if batch in second.labels
-        else _einsum(first, second, [_ROWS, *dense])
-    )
-    labels = [*(each for each in (batch, ragged) if each not in out), *out]
-    axes = {batch: "b", ragged: "t", **{label: "s" for label, _ in kept_columns}}
-    frame = Frame(layout(axes.get(each, "d") for each in labels), rows, *(each for _, each in kept_columns))
-    values = product.ordered([_ROWS, *(each for each in labels if each not in (batch, ragged))])
+    if ROWS in second.labels and batch in out and ragged not in out:
+        sums = terms.summed_over_rows(first, second, rows, batch, dense).ordered(out)
+        axes = {batch: "b", **dict.fromkeys(kept, "t")}
+        return (
+            in_frame(sums, Frame(layout(axes.get(each, "d") for each in out), *kept.values()))
+            if kept
+            else sums
+        )
+    if batch in second.labels:
+        product = terms.by_segment(first, second, rows.offsets, batch, dense)
+    elif ragged in second.labels:
+        product = terms.by_position(first, second, rows, ragged, dense)
+    elif batch in out or ragged in out:
+        product = terms.einsum(first, second, [ROWS, *dense])
+    else:
+        return terms.einsum(first, second, dense).ordered(out)
+    summed = without([batch, ragged], out)
+    values, frame = _result(product, x, summed + out, rows, kept)
     result = wrap(crop_gradient(values, frame), frame)
-    return result.sum(list(range(len(labels) - len(out)))) if len(labels) > len(out) else result
+    return result.sum(list(range(len(summed)))) if summed else result
 
 
-def _second(
-    y: Tensor,
-    labels: Labels,
-    batch: Hashable,
-    ragged: Hashable,
-    rows: Ragged,
-    columns: dict[Hashable, Ragged],
-) -> tuple[_Term, Ragged]:
-    """The other operand: by row, by sequence or shared. Its own ragged dims are added to `columns`."""
-    if not isinstance(y, JaggedTensor):
-        term = _Term(y, labels).squeezed([])
-        for label, each in columns.items():
-            if label in term.labels and batch in term.labels:
-                real = _Term(each.mask(), [batch, label]).ordered(term.labels)
-                term = _Term(torch.where(real, term.tensor, term.tensor.new_zeros(())), term.labels)
-        if ragged not in term.labels:
-            return term, rows
-        others = [label for label in term.labels if label not in (batch, ragged)]
-        frame = Frame(layout("bt" + "d" * len(others)), rows)
-        return _Term(crop(term.ordered([batch, ragged, *others]), frame), [_ROWS, *others]), rows
-    if labels[y._frame.layout.batch] != batch:
+def _dense_operand(y: Term, x: _Jagged, out: Labels) -> Term:
+    """By row, by sequence, by position or shared."""
+    y = y.squeezed([])
+    for label, columns in x.columns.items():
+        if label in y.labels and x.batch in y.labels:
+            real = Term(columns.mask(), [x.batch, label]).ordered(y.labels)
+            y = y._replace(tensor=torch.where(real, y.tensor, y.tensor.new_zeros(())))
+    others = without(y.labels, [x.batch, x.ragged])
+    has_matrices = without(others, x.labels) and without(among(others, x.labels), out)
+    if x.ragged not in y.labels or (has_matrices and x.batch not in y.labels and x.ragged in out):
+        return y
+    frame = Frame(layout("bt" + "d" * len(others)), x.tensor._frame.rows)
+    return Term(crop(y.ordered([x.batch, x.ragged, *others]), frame), [ROWS, *others])
+
+
+def _jagged_operand(y: _Jagged, x: _Jagged) -> tuple[Term, Ragged, _Columns]:
+    """By row or by sequence; and the rows and columns of the two operands together."""
+    if y.batch != x.batch:
         raise Unsupported("the product would pair rows of different sequences")
-    if ragged in labels:
-        y = with_rows_along(y, labels.index(ragged))
-    own, y_rows, y_columns = y._frame
-    if own.column is not None and y_columns is not None:
-        _note_column(columns, labels[own.column], y_columns)
-    term = _stored(y, labels, rows_of(y))
-    if labels[own.ragged] == ragged:
-        return term, rows.joined(y_rows)
-    if ragged in term.labels:
+    if x.ragged in y.labels:
+        y = y._replace(tensor=with_rows_along(y.tensor, y.labels.index(x.ragged)))
+    rows, y_rows = x.tensor._frame.rows, y.tensor._frame.rows
+    term, columns = y.term(rows_of(y.tensor)), _joined(x.columns, y.columns)
+    if y.ragged == x.ragged:
+        return term, rows.joined(y_rows), columns
+    if x.ragged in term.labels:
         raise Unsupported("a dense dim of one operand meets the ragged dim of the other")
     if not holds(y_rows.batch == rows.batch):
         raise Unsupported("their batch sizes differ")
-    width = _note_column(columns, labels[own.ragged], y_rows).max_length
-    return _Term(pad(term.tensor, y_rows.offsets, width), [batch, labels[own.ragged], *term.labels[1:]]), rows
+    columns = _joined(columns, {y.ragged: y_rows})
+    padded = pad(term.tensor, y_rows.offsets, columns[y.ragged].max_length)
+    return Term(padded, [x.batch, y.ragged, *term.labels[1:]]), rows, columns
 
 
-def _note_column(columns: dict[Hashable, Ragged], label: Hashable, ragged: Ragged) -> Ragged:
-    columns[label] = columns[label].joined(ragged) if label in columns else ragged
-    return columns[label]
+def _joined(a: _Columns, b: _Columns) -> _Columns:
+    return a | {label: a[label].joined(each) if label in a else each for label, each in b.items()}
 
 
-def _to_width(term: _Term, columns: dict[Hashable, Ragged]) -> _Term:
+def _to_width(term: Term, columns: _Columns) -> Term:
     tensor = term.tensor
-    for label in columns.keys() & set(term.labels):
+    for label in among(term.labels, list(columns)):
         tensor = widened(tensor, term.labels.index(label), columns[label].max_length)
-    return _Term(tensor, term.labels)
-
-
-def _einsum(a: _Term, b: _Term, out: Labels) -> _Term:
-    letters = dict(zip(dict.fromkeys(a.labels + b.labels), string.ascii_letters, strict=False))
-    first, second, result = (
-        "".join(letters[each] for each in labels) for labels in (a.labels, b.labels, out)
-    )
-    return _Term(torch.einsum(f"{first},{second}->{result}", a.tensor, b.tensor), out)
-
-
-def _roles(a: _Term, b: _Term, out: Labels) -> tuple[Labels, Labels, Labels]:
-    """The result's labels that both have, that only a has, and that only b has."""
-    both = [label for label in out if label in a.labels and label in b.labels]
-    return both, *([each for each in out if each in term.labels and each not in both] for term in (a, b))  # type: ignore[return-value]
-
-
-def _by_sequence(x: _Term, matrices: _Term, rows: Ragged, batch: Hashable, out: Labels) -> _Term:
-    """Each row times its own sequence's matrices."""
-    inner = [label for label in x.labels if label in matrices.labels and label not in out]
-    x, matrices = x.only([_ROWS, *out, *inner]), matrices.only([batch, *out, *inner])
-    both, own, theirs = _roles(x, matrices, out)
-    heads, sizes = both + own, x.sizes(both + own) + matrices.sizes(theirs)
-    order = [batch, *heads, *inner, *theirs]
-    spread = matrices.ordered(order).expand(-1, *x.sizes(heads), *[-1] * len(inner + theirs))
-    product = segment_matmul(
-        x.grouped([_ROWS], heads, inner),
-        rows.offsets,
-        _Term(spread, order).grouped([batch], heads, inner, theirs),
-    )
-    return _Term(product.reshape(rows.rows, *sizes), [_ROWS, *heads, *theirs])
-
-
-def _sum_rows(a: _Term, b: _Term, rows: Ragged, batch: Hashable, out: Labels) -> _Term:
-    """The sum of the products of each sequence's rows."""
-    inner = [label for label in a.labels[1:] if label in b.labels and label not in out]
-    a, b = a.only([_ROWS, *out, *inner]), b.only([_ROWS, *out, *inner])
-    both, own, theirs = _roles(a, b, out + inner)
-    product = segment_outer(a.grouped([_ROWS], both, own), b.grouped([_ROWS], both, theirs), rows.offsets)
-    shape = (rows.batch, *a.sizes(both + own), *b.sizes(theirs))
-    return _Term(product.reshape(shape), [batch, *both, *own, *theirs]).only([batch, *out])
+    return term._replace(tensor=tensor)

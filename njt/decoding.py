@@ -3,14 +3,18 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from njt.internals import Op
-from njt.routing import rule
+from njt.operands import autocast
+from njt.routing import function_rule, rule
 from njt.rules.attention import attend
 from njt.rules.joining import cat_rows
-from njt.tensor import JaggedTensor
+from njt.tensor import JaggedTensor, above_autograd
 from njt_kernels.library import LIBRARY
+
+_SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 LIBRARY.define("append(Tensor x, Tensor rows) -> Tensor")
 LIBRARY.define(
@@ -64,15 +68,23 @@ def attention(
     return torch.ops.njt.attend(q, k, v, bias, scale, dropout, left, 0 if causal else right)
 
 
+@function_rule(F.scaled_dot_product_attention)
+def with_causal_bias(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """The masks of `torch.nn.attention.bias` hold no data, only the corner that their triangle starts in."""
+    given = dict(zip(_SDPA_ARGUMENTS, args, strict=False), **kwargs)
+    corner = getattr(given.get("attn_mask"), "variant", None)
+    if corner is None:
+        return above_autograd(function, *args, **kwargs)
+    if corner.name == "UPPER_LEFT":
+        return function(**{**given, "attn_mask": None, "is_causal": True})
+    operands = (given[name] for name in _SDPA_ARGUMENTS[:3])
+    return attention(*operands, causal=True, scale=given.get("scale"), dropout=given.get("dropout_p", 0.0))
+
+
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: Any, dropout: float, left: Any, right: Any
 ) -> Tensor:
-    device = q.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        q, k, v = (
-            each if each.dtype == torch.float64 else each.to(torch.get_autocast_dtype(device))
-            for each in (q, k, v)
-        )
+    q, k, v = autocast(q, k, v)
     return attend(q, k, v, bias, scale, dropout, left, right, align_end=True, grouped=True)
 
 

@@ -4,7 +4,7 @@ It reads the lengths on the host and makes one call for each distinct length, so
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 from njt.boundary import unwrap, wrap
 from njt.errors import Unsupported
 from njt.layout import layout
-from njt.operands import widened
+from njt.operands import raggeds_by_dim, widened
 from njt.routing import map_tensors, tensors_in
 from njt.structure import Frame, Ragged, on_device
 from njt.tensor import JaggedTensor
@@ -27,115 +27,112 @@ Dims = tuple[int, int | None]
 
 def run_by_length(op: Callable[..., Any], arguments: dict[str, Any], split: Mapping[str, Dims]) -> Any:
     """`op(**arguments)`. Dense arguments that `split` does not name are shared by all sequences."""
-    batch = _Batch(op, arguments, split)
-    groups = batch.groups()
-    results = [batch.run(members, lengths) for members, lengths in groups]
+    call = _Call(op, arguments, split)
+    order, groups = _groups(call.lengths)
+    results = list(call.on_groups(order, groups))
     try:
-        padded, *probes = batch.probes()
+        padded, *probes = call.on_stand_ins()
     except RuntimeError as error:
         raise Unsupported("its other arguments fit only some lengths of the ragged dim") from error
-    order = np.concatenate([members for members, _ in groups] or [np.zeros(0, np.int64)])
-    inverse = torch.from_numpy(np.argsort(order))
-    outputs = iter(zip(*(tensors_in(each) for each in (*probes, *results)), strict=True))
+    places = torch.from_numpy(np.argsort(order))
+    outputs = zip(*map(tensors_in, (*probes, *results)), strict=True)
 
     def assemble(model: Tensor) -> Tensor:
         doubled, longer, *pieces = next(outputs)
-        return _assemble(model, doubled, longer, pieces, inverse, batch.raggeds[0])
+        return _assemble(model, doubled, longer, pieces, places, call.raggeds[0])
 
     return map_tensors(assemble, padded)
 
 
-class _Batch:
+def _groups(lengths: np.ndarray) -> tuple[np.ndarray, list[tuple[int, list[int]]]]:
+    """The sequences in order of their rows of `lengths`; and how many have each such row, and that row."""
+    distinct, group, counts = np.unique(lengths, axis=0, return_inverse=True, return_counts=True)
+    return np.argsort(group.ravel(), kind="stable"), list(
+        zip(counts.tolist(), distinct.tolist(), strict=True)
+    )
+
+
+class _Call:
+    """An op and its arguments, which can be run on other tensors in their place."""
+
     def __init__(self, op: Callable[..., Any], arguments: dict[str, Any], split: Mapping[str, Dims]) -> None:
         self.op, self.arguments, self.split = op, arguments, split
-        jagged = [each for each in tensors_in(arguments) if isinstance(each, JaggedTensor)]
-        if any(each._frame.layout.merged for each in jagged):
+        self.jagged = [x for x in tensors_in(arguments) if isinstance(x, JaggedTensor)]
+        if any(x._frame.layout.merged for x in self.jagged):
             raise Unsupported("it cannot tell the sequences apart in a merged dim")
-        if not all(has_data(each._values) for each in jagged):
+        if not all(has_data(x._values) for x in self.jagged):
             raise Unsupported("it runs once for each distinct length, which cannot be traced")
-        self.raggeds = [ragged for each in jagged for ragged in each._frame[1:] if isinstance(ragged, Ragged)]
+        self.raggeds = [ragged for x in self.jagged for ragged in raggeds_by_dim(x._frame).values()]
         if len({ragged.batch for ragged in self.raggeds}) > 1:
             raise Unsupported("their batch sizes differ")
+        # A row for each sequence, and a column for each of `raggeds`.
         self.lengths = np.stack([np.diff(ragged.host_offsets()) for ragged in self.raggeds], 1)
-        self.values = {id(each): unwrap(each) for each in jagged}
 
-    def groups(self) -> list[tuple[np.ndarray, list[int]]]:
-        """The sequences of each combination of lengths."""
-        distinct, group, counts = np.unique(self.lengths, axis=0, return_inverse=True, return_counts=True)
-        members = np.split(np.argsort(group.ravel(), kind="stable"), np.cumsum(counts)[:-1])
-        self.pieces = {key: iter(self._sorted(key, members, distinct)) for key in self.values}
-        return list(zip(members, distinct.tolist(), strict=False))
+    def on_groups(self, order: np.ndarray, groups: list[tuple[int, list[int]]]) -> Iterator[Any]:
+        index = torch.from_numpy(order)
+        # One gather and one split for all groups, so that the gradient is not made once for each.
+        pieces = {}
+        for x in self.jagged:
+            rows = x._frame.rows
+            sizes = [count * lengths[self.raggeds.index(rows)] for count, lengths in groups]
+            pieces[id(x)] = select_segments(unwrap(x), rows.offsets, index, rows.rows)[0].split(sizes)
+        members = on_device(index, self.raggeds[0].device).split([count for count, _ in groups])
 
-    def _sorted(self, key: int, members: list[np.ndarray], distinct: np.ndarray) -> tuple[Tensor, ...]:
-        """One gather and one split for all groups, so that the gradient is not made once for each."""
-        x = next(each for each in tensors_in(self.arguments) if id(each) == key)
-        rows = x._frame.rows  # type: ignore[attr-defined]
-        values, _ = select_segments(
-            self.values[key], rows.offsets, torch.from_numpy(np.concatenate(members)), rows.rows
-        )
-        lengths = distinct[:, self.raggeds.index(rows)]
-        return values.split([len(each) * int(length) for each, length in zip(members, lengths, strict=False)])
+        def part(group: int, x: Tensor, batch: int, lengths: dict[int, int]) -> Tensor:
+            if isinstance(x, JaggedTensor):
+                own = x._frame.layout
+                x = (
+                    pieces[id(x)][group]
+                    .unflatten(0, (groups[group][0], lengths[own.ragged]))
+                    .permute(own.order)
+                )
+            else:
+                x = x.index_select(batch, members[group])
+            for dim, length in lengths.items():
+                x = x.narrow(dim, 0, length)
+            return x
 
-    def run(self, members: np.ndarray, lengths: list[int]) -> Any:
-        rows = {key: next(pieces) for key, pieces in self.pieces.items()}
-        index = on_device(torch.from_numpy(members), self.raggeds[0].device)
+        for group, (_, lengths) in enumerate(groups):
+            yield self._run(functools.partial(part, group), lengths)
 
-        def jagged(x: JaggedTensor, length: int, width: int | None) -> Tensor:
-            own = x._frame.layout
-            dense = rows[id(x)].unflatten(0, (len(members), length)).permute(own.order)
-            return dense if width is None or own.column is None else dense.narrow(own.column, 0, width)
-
-        def dense(x: Tensor, batch: int, ragged: int | None) -> Tensor:
-            return (x if ragged is None else x.narrow(ragged, 0, lengths[0])).index_select(batch, index)
-
-        return self._call(lengths, jagged, dense)
-
-    def probes(self) -> list[Any]:
-        """Results on stand-ins: one padded sequence, two of them, and a longer one.
+    @torch.no_grad()
+    def on_stand_ins(self) -> list[Any]:
+        """The results for one padded sequence, for two of them, and for a longer one.
 
         The dims that then differ are the batch and the ragged dims. Sizes are never matched.
         """
         same = (self.lengths[:, :, None] == self.lengths[:, None, :]).all(0)
         bounds = (same * np.array([ragged.max_length for ragged in self.raggeds])).max(1).tolist()
-        with torch.no_grad():
-            return [
-                self._probe(1, bounds),
-                self._probe(2, bounds),
-                self._probe(1, [2 * each + 16 for each in bounds]),
-            ]
+        cases = (1, bounds), (2, bounds), (1, [2 * each + 16 for each in bounds])
+        return [self._run(functools.partial(_stand_in, count), lengths) for count, lengths in cases]
 
-    def _probe(self, count: int, lengths: list[int]) -> Any:
-        def stand_in(x: Tensor, sizes: dict[int | None, Any]) -> Tensor:
-            shape = [sizes.get(dim, size) for dim, size in enumerate(x.shape)]
-            # Positive, and of full rank, which suits nearly every op. As pivots, ones are in range.
-            ones = torch.ones(shape, dtype=x.dtype, device=x.device)
-            if len(shape) > 2 and (x.is_floating_point() or x.is_complex()):
-                ones.diagonal(0, -2, -1).add_(1)
-            return ones
+    def _run(self, replace: Callable[[Tensor, int, dict[int, int]], Tensor], lengths: list[int]) -> Any:
+        """`replace(x, its batch dim, the length of each of its ragged dims)` gives the tensor to use."""
 
-        def jagged(x: JaggedTensor, length: int, width: int | None) -> Tensor:
-            own = x._frame.layout
-            return stand_in(x, {own.batch: count, own.ragged: length, own.column: width})
+        def replaced(name: str, x: Tensor) -> Tensor:
+            if isinstance(x, JaggedTensor):
+                sizes = {
+                    dim: lengths[self.raggeds.index(each)] for dim, each in raggeds_by_dim(x._frame).items()
+                }
+                return replace(x, x._frame.layout.batch, sizes)
+            if name not in self.split:
+                return x
+            batch, ragged = self.split[name]
+            return replace(x, batch, {} if ragged is None else {ragged: lengths[0]})
 
-        return self._call(
-            lengths, jagged, lambda x, batch, ragged: stand_in(x, {batch: count, ragged: lengths[0]})
-        )
+        given = self.arguments.items()
+        return self.op(**{name: map_tensors(functools.partial(replaced, name), each) for name, each in given})
 
-    def _call(self, lengths: list[int], jagged: Callable[..., Tensor], dense: Callable[..., Tensor]) -> Any:
-        def prepare(name: str, x: Tensor) -> Tensor:
-            if not isinstance(x, JaggedTensor):
-                return dense(x, *self.split[name]) if name in self.split else x
-            _, rows, columns = x._frame
-            return jagged(
-                x, lengths[self.raggeds.index(rows)], columns and lengths[self.raggeds.index(columns)]
-            )
 
-        return self.op(
-            **{
-                name: map_tensors(functools.partial(prepare, name), each)
-                for name, each in self.arguments.items()
-            }
-        )
+def _stand_in(count: int, x: Tensor, batch: int, lengths: dict[int, int]) -> Tensor:
+    """Positive, and of full rank, which suits nearly every op. As pivots, ones are in range."""
+    sizes = {batch: count, **lengths}
+    ones = torch.ones(
+        [sizes.get(dim, size) for dim, size in enumerate(x.shape)], dtype=x.dtype, device=x.device
+    )
+    if ones.dim() > 2 and (x.is_floating_point() or x.is_complex()):
+        ones.diagonal(0, -2, -1).add_(1)
+    return ones
 
 
 def _differing(a: Tensor, b: Tensor) -> list[int]:
@@ -145,32 +142,30 @@ def _differing(a: Tensor, b: Tensor) -> list[int]:
 
 
 def _assemble(
-    model: Tensor, doubled: Tensor, longer: Tensor, pieces: list[Tensor], inverse: Tensor, source: Ragged
+    model: Tensor, doubled: Tensor, longer: Tensor, pieces: list[Tensor], places: Tensor, source: Ragged
 ) -> Tensor:
-    """One result from its groups' pieces. `inverse` gives each sequence's place among them."""
-    batch = _differing(model, doubled)
+    """One result from its groups' pieces. `places` gives each sequence's place among them."""
+    batches = _differing(model, doubled)
     # A size such as min(T, D) shows only in the pieces.
-    ragged = sorted({dim for each in (longer, *pieces) for dim in _differing(model, each)} - set(batch))
-    if not batch and model.numel() == 0:
+    ragged = sorted({dim for each in (longer, *pieces) for dim in _differing(model, each)} - set(batches))
+    if not batches and model.numel() == 0:
         return model
-    if len(batch) != 1 or (model.shape[batch[0]], doubled.shape[batch[0]]) != (1, 2) or len(ragged) > 2:
+    if [(model.shape[dim], doubled.shape[dim]) for dim in batches] != [(1, 2)] or len(ragged) > 2:
         raise Unsupported("its result does not have one part for each sequence")
-    pieces = pieces or [model.narrow(batch[0], 0, 0)]
+    (batch,) = batches
+    pieces = pieces or [model.narrow(batch, 0, 0)]
     if not ragged:
-        return torch.cat(pieces, batch[0]).index_select(batch[0], on_device(inverse, model.device))
-    counts = torch.tensor([each.shape[batch[0]] for each in pieces], device="cpu")
-    lengths = [
-        torch.tensor([each.shape[dim] for each in pieces], device="cpu").repeat_interleave(counts)
-        for dim in ragged
-    ]
-    rows, *columns = (
-        _ragged(each[inverse], model.shape[dim], source) for each, dim in zip(lengths, ragged, strict=True)
-    )
+        return torch.cat(pieces, batch).index_select(batch, on_device(places, model.device))
+    shapes = torch.tensor([each.shape for each in pieces], device="cpu")
+    lengths = shapes.repeat_interleave(shapes[:, batch], 0)
+    rows, *columns = (_ragged(lengths[places, dim], model.shape[dim], source) for dim in ragged)
     for width in columns:
         pieces = [widened(each, ragged[1], width.max_length) for each in pieces]
-    values = torch.cat([each.movedim((batch[0], ragged[0]), (0, 1)).flatten(0, 1) for each in pieces])
-    values, _ = select_segments(values, source.resized(lengths[0], None).offsets, inverse, rows.rows)
-    axes = dict(zip((*batch, *ragged), "bts", strict=False))
+    values = torch.cat([each.movedim((batch, ragged[0]), (0, 1)).flatten(0, 1) for each in pieces])
+    values, _ = select_segments(
+        values, source.resized(lengths[:, ragged[0]], None).offsets, places, rows.rows
+    )
+    axes = dict(zip((batch, *ragged), "bts", strict=False))
     return wrap(values, Frame(layout(axes.get(dim, "d") for dim in range(model.dim())), rows, *columns))
 
 

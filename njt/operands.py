@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt.assertions import require
 from njt.boundary import unwrap, wrap
 from njt.cropping import crop, crop_gradient, padded, with_all_rows
 from njt.errors import Unsupported
@@ -25,6 +26,34 @@ def common_frame(operands: Sequence[Any]) -> Frame:
     for other in others:
         frame = joined_frame(frame, other)
     return frame
+
+
+def with_single_rows_dense(operands: Sequence[Any]) -> list[Any]:
+    """Where T is 1, as in `x[:, :1]`, a batch broadcasts along longer sequences as a dense tensor does."""
+    if not any(map(_has_single_rows, operands)):
+        return list(operands)
+    longer = {
+        (x._frame.layout.batch - x.dim(), dim - x.dim()): ragged
+        for x in operands
+        if type(x) is JaggedTensor
+        for dim, ragged in raggeds_by_dim(x._frame).items()
+        if not is_one(ragged.max_length)
+    }
+
+    def dense_if_single(x: JaggedTensor) -> Tensor:
+        own, rows, columns = x._frame
+        other = longer.get((own.batch - own.ndim, own.ragged - own.ndim))
+        if other is None or columns or not (is_one(x.shape[own.ragged]) and holds(rows.batch == other.batch)):
+            return x
+        message = "sequence {at} has no rows in one batch and some in the other"
+        require((rows.lengths() > 0) | (other.lengths() == 0), ValueError, message)
+        return padded(unwrap(x), x._frame)
+
+    return [dense_if_single(x) if _has_single_rows(x) else x for x in operands]
+
+
+def _has_single_rows(x: Any) -> bool:
+    return type(x) is JaggedTensor and is_one(x._frame.rows.max_length)
 
 
 def _with_rank(frame: Frame, ndim: int) -> Frame:
@@ -59,6 +88,9 @@ def _can_be_cropped(frame: Frame, to: Frame) -> bool:
     there = raggeds_by_dim(to)
     for dim, ragged in raggeds_by_dim(frame).items():
         if dim in there:
+            interleaved = "td" in frame.layout.dims[dim] + " " + to.layout.dims[dim]
+            if interleaved and not holds(ragged.max_length == there[dim].max_length):
+                return False
             there[dim].joined(ragged)
         elif not ragged.is_full():
             return False
@@ -108,9 +140,8 @@ def align_elementwise(
     prepare = align
     if frame.columns is not None:
         prepare, args = _align_to_columns, _promoted_scalars(list(args))
-    return [prepare(each, frame) for each in args], {
-        name: prepare(each, frame) for name, each in kwargs.items()
-    }
+    named = {name: prepare(each, frame) for name, each in kwargs.items()}
+    return [prepare(each, frame) for each in args], named
 
 
 def _align_to_columns(operand: Any, frame: Frame) -> Any:
@@ -167,12 +198,13 @@ def in_frame(operand: Tensor, frame: Frame) -> JaggedTensor:
     return wrap(with_all_rows(align(operand, frame), frame), frame)
 
 
-def as_jagged(dense: Tensor, batch: int, ragged: int) -> JaggedTensor:
-    """A dense tensor as a batch with no padding."""
-    dims = ["d"] * dense.dim()
-    dims[batch], dims[ragged] = "b", "t"
-    rows = Ragged.uniform(dense.shape[batch], dense.shape[ragged], dense.device)
-    return wrap(dense.movedim((batch, ragged), (0, 1)).flatten(0, 1), Frame(layout(dims), rows))
+def autocast(*operands: Tensor) -> list[Tensor]:
+    """The operands of a product, in the dtype that autocast would give them."""
+    device = operands[0].device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return list(operands)
+    dtype = torch.get_autocast_dtype(device)
+    return [x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands]
 
 
 def with_rows_along(x: JaggedTensor, dim: int) -> JaggedTensor:

@@ -76,9 +76,9 @@ def _nonzero(size: Size, instead: int = _ZERO) -> Size:
 
 
 def _resolved(shape: Sequence[Size], total: Size, empty: bool) -> list[Size]:
-    """With -1 worked out."""
+    """With -1 worked out. That too is a symbol where Dynamo replays the view that made an input."""
     sizes = [_nonzero(size) for size in shape]
-    unknown = [i for i, size in enumerate(shape) if surely(size == -1)]
+    unknown = [i for i, size in enumerate(shape) if holds(size == -1)]
     if empty and not unknown:
         unknown = [i for i, size in enumerate(shape) if surely(size == 0)][-1:]
     if len(unknown) == 1:

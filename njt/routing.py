@@ -57,6 +57,11 @@ def family(find: Callable[[Op], Rule | None]) -> Callable[[Op], Rule | None]:
     return find
 
 
+def last_resort(function: _Rule) -> _Rule:
+    LAST_RESORTS.append(function)
+    return function
+
+
 @functools.cache
 def rule_for(op: Op) -> Rule:
     name, overload = internals.op_names(op)
@@ -75,8 +80,8 @@ def run_op(op: Op, args: Any, kwargs: dict[str, Any], last_resorts: Iterable[Rul
     try:
         return rule_for(op)(op, *args, **kwargs)
     except Unsupported as error:
-        for last_resort in last_resorts:
-            if (result := last_resort(op, *args, **kwargs)) is not NotImplemented:
+        for attempt in last_resorts:
+            if (result := attempt(op, *args, **kwargs)) is not NotImplemented:
                 return result
         error.locate(internals.op_names(op)[0], describe_all(tensors_in((args, kwargs))))
         raise

@@ -154,6 +154,11 @@ class JaggedTensor(Tensor):
         return _ops.positions.default(self)
 
     @never_compiled
+    def _is_view(self) -> bool:
+        """Dynamo replays the view that made an input with a new symbol for each argument, and crashes."""
+        return type(self._values) is not Tensor and super()._is_view()
+
+    @never_compiled
     def __copy__(self) -> Tensor:
         """Shares the values, which the stored form of a slice does not."""
         return self.detach().requires_grad_(self.requires_grad)

@@ -274,3 +274,20 @@ def test_the_disk_cache_does_not_outlive_the_source(monkeypatch):
     assert misses() == 0
     monkeypatch.setattr(njt.tensor, "SOURCE_HASH", uuid.uuid4().hex)
     assert misses() == 1
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.view(-1, 8),
+        lambda x: x.view(*x.shape[:2], -1, 4).transpose(1, 2),
+        lambda x: x[..., None].expand(-1, -1, -1, 2),
+        lambda x: x[..., -3:],
+        lambda x: x[..., -1],
+    ],
+)
+def test_an_input_may_be_a_view_with_negative_arguments(view):
+    compiled = torch.compile(lambda x: x.sin(), backend="aot_eager", fullgraph=True)
+    for lengths in ([3, 5, 2], [7, 2]):
+        x = view(batch(lengths, 8) * 2)
+        same(compiled(x), x.sin())

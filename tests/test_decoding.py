@@ -117,3 +117,15 @@ def test_check_finds_a_loss_that_counts_the_padding():
 def test_check_cannot_pass_by_comparing_nothing():
     with pytest.raises(ValueError, match="no output"):
         njt.check(torch.sum, JaggedTensor(sequences([2, 4], 4)))
+
+
+@pytest.mark.parametrize("lengths", [[3, 5, 2], [3, 0, 1]], ids=str)
+def test_check_crops_masks_and_skips_empty_sequences(lengths):
+    x = JaggedTensor(sequences(lengths, 4))
+    causal = torch.ones(x.size(1), x.size(1), dtype=torch.bool).tril()
+
+    def attend(x, mask):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask).amax(1)
+
+    for mask in (x.mask()[:, None], causal.expand(3, -1, -1), causal[None]):
+        njt.check(attend, x, mask)

@@ -1,8 +1,11 @@
 """Each rule against the dense op on each sequence alone. A new rule needs one new row here."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.testing import assert_close
 
 from njt import JaggedTensor
@@ -59,6 +62,17 @@ RULES_WITH_EMPTY = {
     "split": lambda x, d: (x.split([1, 3], 2)[1], *x.unbind(2), *x.chunk(2, -1)),
     "join_features": lambda x, d: (torch.cat([x, d[:, None].expand(x.shape)], 2), torch.stack([x, -x], 1)),
     "flip_and_roll": lambda x, d: (x.flip(1), x.flip(1, 2), x.roll(1, 1), x.roll((1, 2), (1, 2))),
+    "diff": lambda x, d: (x.diff(dim=1), x.mT.diff(2), (x > 0).diff(dim=1), x.diff()),
+    "first_and_last_rows_broadcast": lambda x, d: (
+        x - x[:, :1],
+        x[:, -1:].mT * x.mT,
+        x.clone().sub_(x[:, -1:]),
+        x[:, :1].expand_as(x),
+    ),
+    "matrices_by_position": lambda x, d: (
+        torch.einsum("btd,tde->bte", x, TABLE[: x.size(1), :, None] * TABLE[:4]),
+        torch.einsum("bhtd,ted->bhte", torch.stack([x, -x], 1), TABLE[: x.size(1), None] + TABLE[:3]),
+    ),
     "sort": lambda x, d: (*x.sort(1), *x.sort(2, descending=True), x.gather(1, x.argsort(1))),
     "scans": lambda x, d: (x.cumprod(1), x.logcumsumexp(1), *x.cummax(1)),
     "repeat": lambda x, d: (x.repeat(1, 2, 2), x.repeat_interleave(2, 1), x.repeat_interleave(2, 2)),
@@ -111,6 +125,10 @@ RULES_WITH_EMPTY = {
     ),
 }
 RULES_WITHOUT_EMPTY = {
+    "interleaved": lambda x, d: [
+        f(torch.stack([x, x.sin()], 1).transpose(1, 2).reshape(len(x), 2 * x.size(1), 4))
+        for f in (lambda z: z[:, 1::2] + x, lambda z: z.cumsum(1) * z, lambda z: z.flip(1))
+    ],
     "moments": lambda x, d: (
         x.mean(1),
         x.var(1, correction=0),
@@ -329,6 +347,81 @@ def test_dropout_drops_real_elements_independently():
     assert abs(dropped.mean().item() - 1) < 0.05
     assert torch.equal(x.grad, dropped)
     assert F.dropout(x, 0.25, training=False) is x
+
+
+def test_a_view_takes_rows_in_groups_that_divide_every_length():
+    def grouped(x):
+        pairs = x.view(len(x), x.size(1) // 2, 2, 4)
+        return x.reshape(len(x), -1, 8), pairs.sum(2), x.mT.reshape(len(x), 4, -1, 2), x.unflatten(1, (-1, 2))
+
+    assert_as_alone(grouped, sequences([4, 8, 2], 4))
+    with pytest.raises(RuntimeError, match="does not divide the length of sequence 1"):
+        JaggedTensor(sequences([4, 3], 4)).view(2, 2, 8)
+    with pytest.raises(NotImplementedError, match="cuts through"):
+        JaggedTensor(sequences([4, 2], 4)).view(2, 2, -1, 4)
+
+
+def test_a_single_row_must_exist_to_broadcast():
+    with pytest.raises(ValueError, match="sequence 1 has no rows in one batch"):
+        JaggedTensor([[1.0, 2], [3]]) + JaggedTensor([[1.0], []])
+
+
+def test_interleaved_tokens_attend_and_part_again():
+    def decide(states, actions):
+        tokens = torch.stack([states, actions], 1).permute(0, 2, 1, 3).reshape(len(states), -1, 4)
+        tokens = tokens + attend(tokens, tokens, is_causal=True).transpose(1, 2).flatten(2)
+        return tokens.reshape(len(states), states.size(1), 2, 4).permute(0, 2, 1, 3)[:, 1] + states
+
+    assert_as_alone(decide, sequences([3, 5, 1], 4), sequences([3, 5, 1], 4))
+
+
+@pytest.mark.parametrize("bias", [causal_upper_left, causal_lower_right])
+def test_torch_s_causal_biases(bias):
+    def causal(q, k):
+        return F.scaled_dot_product_attention(q[:, None], k[:, None], k[:, None], bias(q.size(1), k.size(1)))
+
+    assert_as_alone(causal, sequences([2, 4, 1], 4), sequences([5, 4, 3], 4))
+
+
+def test_losses_that_divide_by_a_size_count_real_rows():
+    rows, targets = sequences([3, 5, 1], 4), [each.sigmoid().detach() for each in sequences([3, 5, 1], 4)]
+    x, target = JaggedTensor(rows), JaggedTensor(targets)
+    for width in (4, 2):
+        found = F.kl_div(x.view(-1, width), target.view(-1, width), reduction="batchmean")
+        assert_close(
+            found, F.kl_div(*(each.values().view(-1, width) for each in (x, target)), reduction="batchmean")
+        )
+    assert_close(F.kl_div(x, target, reduction="batchmean"), F.kl_div(x, target, reduction="sum") / 3)
+    loss = functools.partial(F.multilabel_soft_margin_loss, reduction="none")
+    assert_as_alone(lambda x, y: (loss(x[..., 0], y[..., 0]), loss(x, y, TABLE[0])), rows, targets)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN])
+def test_a_model_may_pack_its_batch(layer):
+    rnn = layer(4, 3, bidirectional=True).double()
+
+    def run(x):
+        lengths = x.lengths() if isinstance(x, JaggedTensor) else [x.size(1)]
+        packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return torch.nn.utils.rnn.pad_packed_sequence(rnn(packed)[0], batch_first=True)[0].sum(1)
+
+    assert_as_alone(run, sequences([3, 5, 1, 3], 4), parameters=list(rnn.parameters()))
+
+
+def test_einsum_follows_autocast():
+    x = JaggedTensor(sequences([3, 5], 4, dtype=torch.float32))
+    with torch.autocast("cpu", torch.bfloat16):
+        for equation in ("bid,bjd->bij", "bid,bie->bde", "bid,bid->bid"):
+            found, dense = (torch.einsum(equation, each.bfloat16(), each) for each in (x, x[1][None]))
+            assert_close(found[1], dense[0])
+
+
+def test_the_scores_of_one_sequence_with_merged_heads_change_in_place():
+    def scores(x):
+        q = (x * 1).view(1, -1, 2, 2).transpose(1, 2).reshape(2, -1, 2)
+        return (q @ q.mT).mul_(2).sum().view(1)
+
+    assert_as_alone(scores, sequences([3], 4), max_length=6)
 
 
 def test_each_sequence_is_a_bag():

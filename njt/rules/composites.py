@@ -12,8 +12,8 @@ from njt import internals
 from njt.boundary import expose, unwrap, wrap
 from njt.cropping import arranged, padded
 from njt.internals import Op
-from njt.operands import align, common_frame
-from njt.routing import LAST_RESORTS, Rule, family, map_tensors, rule, run_op, tensors_in
+from njt.operands import align, common_frame, with_single_rows_dense
+from njt.routing import Rule, family, last_resort, map_tensors, rule, run_op, tensors_in
 from njt.tensor import JaggedTensor
 
 DECOMPOSED = """
@@ -34,6 +34,8 @@ def decomposed(op: Op, *args: Any, **kwargs: Any) -> Any:
 @rule("expand_as view_as reshape_as")
 def shaped_as(op: Op, x: Tensor, model: Tensor) -> Tensor:
     """A dense tensor takes the lengths of a jagged one with its shape."""
+    if op is torch.ops.aten.expand_as.default:
+        x, _ = with_single_rows_dense([x, model])
     if isinstance(x, JaggedTensor) or not isinstance(model, JaggedTensor):
         return decomposed(op, x, model)
     source = x if op is torch.ops.aten.expand_as.default else decomposed(op, x, model)
@@ -42,6 +44,7 @@ def shaped_as(op: Op, x: Tensor, model: Tensor) -> Tensor:
 
 @rule("broadcast_tensors")
 def broadcast_tensors(op: Op, tensors: list[Tensor]) -> Any:
+    tensors = with_single_rows_dense(tensors)
     frame = common_frame(tensors)
     same = [x if isinstance(x, JaggedTensor) and x._frame == frame else None for x in tensors]
     rows = [align(x, frame) for x in tensors]
@@ -63,7 +66,8 @@ def view_copies(op: Op) -> Rule | None:
     return copy_view if name.endswith("_copy") and view is not None else None
 
 
-def _as_dense(op: Op, *args: Any, **kwargs: Any) -> Any:
+@last_resort
+def as_dense(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Where B or T is 1, a view cannot always tell which dim is which, and a rule may then be lost.
 
     With no padding the batch is a dense tensor, so the dense op is exact. It also is in the backward pass,
@@ -83,6 +87,3 @@ def _dense(x: Any) -> Any:
     if not frame.is_full():
         return padded(unwrap(x), frame)
     return arranged(expose(x).unflatten(0, (frame.rows.batch, frame.rows.max_length)), frame)
-
-
-LAST_RESORTS.append(_as_dense)

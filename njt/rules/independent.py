@@ -25,7 +25,7 @@ aten = torch.ops.aten
 # They work along their `dim` or `dims`, or along all dims if they are given none.
 ALONG_DIMS = """
     sort argsort topk kthvalue median.dim nanmedian.dim mode quantile nanquantile cummax cummin cumprod
-    logcumsumexp glu rot90 diff gradient trapezoid trapz cumulative_trapezoid cross linalg_cross
+    logcumsumexp glu rot90 gradient trapezoid trapz cumulative_trapezoid cross linalg_cross
     linalg_matrix_norm fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft fft_fft2 fft_ifft2 fft_rfft2
     fft_irfft2 fft_hfft2 fft_ihfft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn fft_hfftn fft_ihfftn fft_fftshift
     fft_ifftshift
@@ -59,6 +59,9 @@ AFTER_FIRST = """
     group_norm instance_norm feature_dropout feature_alpha_dropout channel_shuffle grid_sampler convolution
     grid_sampler_2d grid_sampler_3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
 """
+# Along merged B*T, these give an element for each that they take, and those give a few.
+_KEEP_PLACES = (aten.sort, aten.argsort, aten.cumsum, aten.cumprod, aten.cummax, aten.cummin)
+_CHOOSE = (aten.topk, aten.kthvalue, aten.median, aten.nanmedian, aten.mode)
 # Dense arguments that all sequences share, whatever their shapes.
 _PARAMETERS = ("weight", "bias", "q", "window", "running_mean", "running_var", "spacing")
 
@@ -83,10 +86,8 @@ def by_length(op: Callable[..., Any], given: dict[str, Any], worked: Sequence[in
             shift = max(each.dim() - layout.ndim, 0)
             batch, ragged = layout.batch + shift, layout.ragged + shift
             if each.dim() >= layout.ndim and each.shape[batch] in (1, rows.batch):
-                given = {
-                    **given,
-                    name: each.expand(*each.shape[:batch], rows.batch, *each.shape[batch + 1 :]),
-                }
+                spread = each.expand(*each.shape[:batch], rows.batch, *each.shape[batch + 1 :])
+                given = {**given, name: spread}
                 cropped = layout.ragged not in worked and each.shape[ragged] == rows.max_length
                 split[name] = (batch, ragged if cropped else None)
             elif each.dim() > len(worked):
@@ -105,16 +106,10 @@ def along_dims(op: Op, *args: Any, **kwargs: Any) -> Any:
     if _is_only_operand(x, given) and chosen not in (None, []) and not isinstance(given.get("q"), Tensor):
         if all(layout.is_dense(dim) for dim in dims):
             stored = layout.value_dims(dims)
-            result = op(
-                **{
-                    **map_tensors(lambda each: rows_of(x), given),
-                    key: stored[0] if isinstance(chosen, int) else stored,
-                }
-            )
-            return map_tensors(
-                lambda each: like(x, each, layout if each.dim() == x._values.dim() else layout.without(dims)),
-                result,
-            )
+            given = map_tensors(lambda each: rows_of(x) if each is x else each, given)
+            result = op(**{**given, key: stored[0] if isinstance(chosen, int) else stored})
+            kept = {x._values.dim(): layout, x._values.dim() - len(dims): layout.without(dims)}
+            return map_tensors(lambda each: like(x, each, kept[each.dim()]), result)
         if isinstance(chosen, int) and layout.dims[dims[0]] in ("bt", "btd"):
             return _along_tokens(op, x, dims[0], given)
     return by_length(op, given, dims)
@@ -124,23 +119,8 @@ def _along_tokens(op: Op, x: JaggedTensor, dim: int, given: dict[str, Any]) -> A
     """Along merged B*T the real elements are one sequence, in the order in which they are stored."""
     layout = x._frame.layout
     inner = layout.value_dims([dim])
-    if dim != 0 or x._frame.columns is not None or op.overloadpacket in (aten.roll, aten.diff, aten.glu):
-        raise Unsupported("it would move elements between sequences")
-    keeps_places = op.overloadpacket in (
-        aten.sort,
-        aten.argsort,
-        aten.cumsum,
-        aten.cumprod,
-        aten.cummax,
-        aten.cummin,
-    )
-    if not keeps_places and op.overloadpacket not in (
-        aten.topk,
-        aten.kthvalue,
-        aten.median,
-        aten.nanmedian,
-        aten.mode,
-    ):
+    keeps_places = op.overloadpacket in _KEEP_PLACES
+    if dim != 0 or x._frame.columns is not None or not (keeps_places or op.overloadpacket in _CHOOSE):
         raise Unsupported("it would mix rows of different sequences")
     values = unwrap(x)
     result = op(**{**given, "self": values.flatten(0, len(inner))})
@@ -215,23 +195,13 @@ for _last, _names in SIZED_IN_PYTHON.items():
 function_rule(torch.stft, torch.istft)(functools.partial(_sized_in_python, None))
 
 
-@rule("roll")
-def roll(op: Op, x: JaggedTensor, shifts: list[int], dims: Any = ()) -> Tensor:
-    if len(dims) > 1 and len(dims) == len(shifts):
-        return x.roll(shifts[0], dims[0]).roll(shifts[1:], dims[1:])
-    if len(dims) == 1 and x._frame.layout.dims[dims[0]] == "b":
-        return x.index_select(dims[0], op(torch.arange(x.shape[dims[0]], device="cpu"), shifts))
-    return along_dims(op, x, shifts, dims)
-
-
 @rule("unfold")
 def unfold(op: Op, x: JaggedTensor, dim: int, size: int, step: int) -> Tensor:
     layout = x._frame.layout
     (dim,) = wrap_dims(dim, layout.ndim)
     if layout.is_dense(dim):
-        return wrap_view(
-            x, op(unwrap(x), layout.value_dim(dim), size, step), x._frame.laid_out(layout.insert(layout.ndim))
-        )
+        windows = op(unwrap(x), layout.value_dim(dim), size, step)
+        return wrap_view(x, windows, x._frame.laid_out(layout.insert(layout.ndim)))
     return by_length(op, bind(op, (x, dim, size, step), {}), [dim])
 
 
@@ -254,11 +224,3 @@ def renorm(op: Op, x: JaggedTensor, p: Any, dim: int, max_norm: Any) -> Tensor:
     others = [each for each in range(x.dim()) if each not in wrap_dims(dim, x.dim())]
     norm = torch.linalg.vector_norm(x, p, others, keepdim=True)
     return x * torch.where(norm > max_norm, max_norm / (norm + 1e-7), 1)
-
-
-@rule("lstm.input gru.input rnn_tanh.input rnn_relu.input")
-def recurrent(op: Op, *args: Any, **kwargs: Any) -> Any:
-    given = bind(op, args, kwargs)
-    if given["input"]._frame.layout.dims != (("b", "t", "d") if given["batch_first"] else ("t", "b", "d")):
-        raise Unsupported("its batch and ragged dims are not where batch_first says")
-    return run_by_length(op, given, {"hx": (1, None)})

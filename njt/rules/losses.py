@@ -1,8 +1,10 @@
 """Losses. A mean is over the real elements."""
 
+import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from njt.boundary import wrap
@@ -10,9 +12,9 @@ from njt.cropping import with_all_rows
 from njt.errors import Unsupported
 from njt.internals import Op
 from njt.operands import align, common_frame
-from njt.routing import bind, rule
+from njt.routing import bind, function_rule, rule
 from njt.rules.pointwise import pointwise
-from njt.tensor import JaggedTensor
+from njt.tensor import JaggedTensor, above_autograd
 
 _NONE, _MEAN = 0, 1
 
@@ -28,12 +30,34 @@ def elementwise_loss(op: Op, *args: Any, **kwargs: Any) -> Tensor:
 
     def unreduced(*values: Any) -> Tensor:
         shape = torch.broadcast_shapes(*(each.shape for each in values[:2]))
-        return op(
-            **dict(zip(names, (values[0].expand(shape), values[1].expand(shape), *values[2:]), strict=True))
-        )
+        operands = values[0].expand(shape), values[1].expand(shape), *values[2:]
+        return op(**dict(zip(names, operands, strict=True)))
 
     losses = pointwise(unreduced, *given.values())
     return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+@function_rule(F.kl_div)
+def kl_div(function: Any, x: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """torch's "batchmean" divides by the size of dim 0, which counts the padding once B and T are merged."""
+    frame = common_frame([x, target])
+    first = frame.layout.dims[0]
+    if options["reduction"] != "batchmean" or not {"t", "s"} & set(first):
+        return above_autograd(function, x, target, **options)
+    if "b" not in first:
+        raise NotImplementedError('kl_div: "batchmean" needs the batch in dim 0, but that is the ragged dim')
+    losses = function(x, target, **{**options, "reduction": "none"})
+    return losses.sum() / (frame.rows.rows * math.prod(losses._values.shape[1 : first.count("d") + 1]))
+
+
+@function_rule(F.multilabel_soft_margin_loss)
+def multilabel_soft_margin_loss(function: Any, x: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """torch divides by the size of the last dim, which may be the ragged one."""
+    if (options["size_average"], options["reduce"]) != (None, None):
+        raise NotImplementedError("multilabel_soft_margin_loss: pass reduction, not size_average or reduce")
+    losses = F.binary_cross_entropy_with_logits(x, target.to(x.dtype), reduction="none")
+    losses = (losses if options["weight"] is None else losses * options["weight"]).mean(-1)
+    return losses if options["reduction"] == "none" else getattr(losses, options["reduction"])()
 
 
 @rule("cross_entropy_loss nll_loss_nd nll_loss multi_margin_loss multilabel_margin_loss")
@@ -71,6 +95,6 @@ def _over_ragged_classes(op: Op, scores: Any, target: Tensor, hard: bool, *args:
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * logs.mean(1, keepdim=True)
     losses = torch.where(counted, losses, 0).squeeze(1)
-    return (
-        losses if reduction == _NONE else losses.sum() / counted.sum() if reduction == _MEAN else losses.sum()
-    )
+    if reduction == _NONE:
+        return losses
+    return losses.sum() / counted.sum() if reduction == _MEAN else losses.sum()

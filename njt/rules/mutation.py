@@ -12,7 +12,7 @@ from njt.boundary import unwrap, wrap
 from njt.errors import Unsupported
 from njt.formatting import describe
 from njt.internals import Op
-from njt.operands import align_elementwise, common_frame, raggeds_by_dim
+from njt.operands import align_elementwise, common_frame, raggeds_by_dim, with_single_rows_dense
 from njt.routing import Rule, family, natively, rule
 from njt.structure import Frame
 from njt.tensor import JaggedTensor
@@ -60,11 +60,12 @@ def change_values(x: JaggedTensor, change: Callable[[Tensor], Any], operands: An
 
 def pointwise_in_place(op: Callable[..., Any], x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
     refuse_dense_target(x)
-    operands = [*args, *kwargs.values()]
+    _, *given = with_single_rows_dense([x, *args])
+    operands = [*given, *kwargs.values()]
     joined = common_frame([x, *operands])
     if joined.layout is not x._frame.layout:
         x._frame = _with_second_ragged_dim(x, joined)
-    aligned, named = align_elementwise(args, kwargs, x._frame)
+    aligned, named = align_elementwise(given, kwargs, x._frame)
     return change_values(x, lambda values: op(values, *aligned, **named), operands)
 
 

@@ -12,7 +12,7 @@ from njt.cropping import batch_first
 from njt.errors import Unsupported
 from njt.internals import Op
 from njt.masks import check_additive_mask, check_factor, check_fill_mask
-from njt.operands import align_elementwise, common_frame
+from njt.operands import align_elementwise, common_frame, with_single_rows_dense
 from njt.routing import Rule, family, rule
 from njt.rules.mutation import pointwise_in_place
 from njt.sizes import is_one, surely
@@ -40,8 +40,9 @@ def pointwise(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if type(first) is JaggedTensor and not kwargs and (operands := _ready(first._frame, args)) is not None:
         frame, result = first._frame, op(*operands)
     else:
-        frame = common_frame([*args, *kwargs.values()])
-        operands, named = align_elementwise(args, kwargs, frame)
+        given = with_single_rows_dense(args)
+        frame = common_frame([*given, *kwargs.values()])
+        operands, named = align_elementwise(given, kwargs, frame)
         result = op(*operands, **named)
     return first if result is operands[0] and type(first) is JaggedTensor else _wrapped(result, frame, first)
 

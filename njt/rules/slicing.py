@@ -17,7 +17,7 @@ from njt.layout import layout
 from njt.operands import in_frame, with_rows_along
 from njt.routing import rule
 from njt.rules.views import view_dense_dim
-from njt.sizes import holds, surely, wrap_dim, wrap_dims
+from njt.sizes import holds, surely, wrap_dim
 from njt.structure import Frame, Ragged, Size, on_device, read_size
 from njt.tensor import JaggedTensor
 from njt_kernels.checks import has_data
@@ -198,21 +198,3 @@ def index_select(op: Op, x: Tensor, dim: int, index: Tensor) -> Tensor:
         if own.dims[dim] == "b":
             return select_sequences(x, index.reshape(-1))
     return along(x, dim, torch.atleast_1d(index))  # type: ignore[arg-type]
-
-
-@rule("flip")
-def flip(op: Op, x: Any, dims: Sequence[int]) -> Tensor:
-    own = x._frame.layout
-    chosen = wrap_dims(dims, own.ndim) if dims else []
-    result = like(x, op(unwrap(x), own.value_dims(dim for dim in chosen if own.is_dense(dim))))
-    for dim in chosen:
-        if own.dims[dim] == "b":
-            result = select_sequences(result, torch.arange(x.shape[dim] - 1, -1, -1, device="cpu"))
-        elif own.dims[dim] in ("t", "s"):
-            result = with_rows_along(result, dim)
-            rows = result._frame.rows
-            sequence, position = rows.row_index()
-            result = like(result, unwrap(result).index_select(0, rows.offsets[sequence + 1] - 1 - position))
-        elif not own.is_dense(dim):
-            raise Unsupported("flipping a merged dim would move the padding")
-    return result

@@ -22,7 +22,7 @@ from njt_kernels.numba.simd import KINDS, LANES, first_of, load, load_some, pref
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Rows that are folded in a register.
 BAND = 4
-# Elements by which prefetching leads. The hardware's own loses track of a walk in bands.
+# Elements by which prefetching leads.
 LEAD = 2048
 
 inline = numba.njit(inline="always", error_model="numpy")
@@ -64,8 +64,11 @@ def fold(
     top, end, width, packed = span
     if packed:
         total = splat(start)
-        for at in range(top, end, LANES):
-            total = first_of(end - at, combine(total, step(operands, at, end - at, 0, at)), total)
+        while True:
+            total = first_of(end - top, combine(total, step(operands, top, end - top, 0, top)), total)
+            top += LANES
+            if top >= end:
+                break
         if LANES == 16 and width <= 8:
             total = combine(total, swapped(total, 8))
         if width <= 4:
@@ -76,19 +79,22 @@ def fold(
         return
     for column in range(0, width, LANES):
         store(totals + column, splat(start))
-    while top + BAND * width <= end:
-        for column in range(0, width, LANES):
-            at, count, ahead = top + column, width - column, top + BAND * (width + column)
-            total = step(operands, at, count, column, ahead)
-            for row in range(1, BAND):
-                total = combine(total, step(operands, at + row * width, count, column, ahead + row * LANES))
-            store(totals + column, combine(load(totals + column), total))
-        top += BAND * width
+    whole = width & -LANES
     while top < end:
-        for column in range(0, width, LANES):
-            total = step(operands, top + column, width - column, column, top + BAND * width + column)
-            store(totals + column, combine(load(totals + column), total))
-        top += width
+        # The hardware's own prefetching loses track of a walk in bands.
+        rows, ahead = BAND if top + BAND * width <= end else 1, top + BAND * width
+        for column in range(0, whole if rows == BAND else 0, LANES):
+            total = load(totals + column)
+            for row in range(BAND):
+                at = top + row * width + column
+                total = combine(total, step(operands, at, LANES, column, ahead + BAND * column + row * LANES))
+            store(totals + column, total)
+        for row in range(rows):
+            for column in range(whole if rows == BAND else 0, width, LANES):
+                at = row * width + column
+                found = step(operands, top + at, width - column, column, ahead + at)
+                store(totals + column, combine(load(totals + column), found))
+        top += rows * width
 
 
 @inline

@@ -35,7 +35,7 @@ from torch import Tensor
 
 from njt_kernels import internals
 
-SERIAL_COST = 1 << 18
+SERIAL_COST = 1 << 20
 PIECES_PER_THREAD = 4
 HUGE_PAGE = 1 << 21
 

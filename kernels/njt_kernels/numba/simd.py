@@ -84,8 +84,8 @@ class Emitter:
         return self.call("llvm.smin.i64", INT64, a, b)
 
     def first_lanes(self, count: Any) -> Any:
-        count = self.least(self.call("llvm.smax.i64", INT64, count, INT64(0)), INT64(self.lanes))
-        counts = self.splat(self.builder.trunc(count, _INT32))
+        """For a count of at least -2**31."""
+        counts = self.splat(self.builder.trunc(self.least(count, INT64(self.lanes)), _INT32))
         return self.builder.icmp_signed("<", self.ints(list(range(self.lanes))), counts)
 
     def pointer(self, address: Any, dtype: Any = numba.float32) -> Any:
@@ -259,6 +259,7 @@ larger, smaller = _extreme(">"), _extreme("<")
 @instruction(_VECTOR, _VECTOR, INT, INT)
 def hide_outside(emit: Emitter, x: Any, first: Any, stop: Any) -> Any:
     """-inf in all lanes but those from `first` up to `stop`."""
+    first, stop = (emit.call("llvm.smax.i64", INT64, each, INT64(0)) for each in (first, stop))
     shown = emit.builder.and_(emit.first_lanes(stop), emit.builder.not_(emit.first_lanes(first)))
     return emit.builder.select(shown, x, emit.constant(-math.inf))
 
