@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-import importlib
+import importlib.util
 import json
 import platform
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import harness
+from benchmarks import harness, targets
 
 
 def _suites() -> list[str]:
@@ -91,8 +91,14 @@ def main() -> None:
     device = torch.device(arguments.device)
     harness.steady_the_heap()
     setting = f"{_hardware(device)}, torch {torch.__version__}" + ", kernels only" * arguments.kernels_only
+    by_suite = {}
     for suite in arguments.suites:
-        results = _run(suite, device, arguments)
+        if suite == "models" and not importlib.util.find_spec("transformers"):
+            print("no models: pip install transformers", file=sys.stderr)
+            continue
+        results = by_suite[suite] = _run(suite, device, arguments)
+        if not results:
+            continue
         report = f"## {suite}\n\n{setting}\n\n{harness.table(results)}\n"
         print(report, flush=True)
         if arguments.output:
@@ -102,6 +108,8 @@ def main() -> None:
             figures = {"setting": setting, "seconds": [dataclasses.asdict(result) for result in results]}
             stem.with_suffix(".json").write_text(json.dumps(figures, indent=1))
             _chart(results, f"{suite}: {setting}", stem.with_suffix(".svg"))
+    if device.type == "cpu":
+        print(targets.summary(by_suite))
 
 
 if __name__ == "__main__":

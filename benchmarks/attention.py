@@ -102,9 +102,8 @@ class Batch:
 
     def efficient(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         options = 0.0, int(self.shape.causal), True
-        return ATEN._efficient_attention_forward(q[None], k[None], v[None], None, *self._sizes(), *options)[
-            0
-        ][0]
+        out, *_ = ATEN._efficient_attention_forward(q[None], k[None], v[None], None, *self._sizes(), *options)
+        return out[0]
 
     def flex(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
@@ -170,9 +169,7 @@ def cases(device: torch.device) -> Iterator[harness.Case]:
             inputs.append(harness.random((1, shape.heads, shape.longest, shape.longest), shape.dtype, device))
         name = harness.describe(*shape[:3], f"{shape.heads} x {shape.width}", shape.dtype)
         name += " causal" * shape.causal + " learned bias" * shape.bias
-        for train, fresh in itertools.product(
-            (False, True), (False, True) if shape.batch == 64 else (False,)
-        ):
+        for train, fresh in itertools.product((False, True), {False, shape.batch == 64}):
             ours = _call(batch.ours_fresh if fresh else batch.ours, inputs, train)
             peers = {
                 peer: _padded_call(batch, inputs, train, ours)

@@ -61,17 +61,8 @@ def _outcome(name: str, build: Any) -> str:
 
     def run() -> None:
         verdict = judge(OPS[name], build)
-        os._exit(
-            _OUTCOMES.index(
-                "silently wrong"
-                if verdict.wrong
-                else "raise"
-                if verdict.raised
-                else "right"
-                if verdict.right
-                else "no sample"
-            )
-        )
+        found = {"silently wrong": verdict.wrong, "raise": verdict.raised, "right": verdict.right}
+        os._exit(_OUTCOMES.index(next(filter(found.get, found), "no sample")))
 
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import njt  # noqa: F401
 from benchmarks import harness
-from benchmarks.batches import Batch, batches
+from benchmarks.batches import COPIES, Batch, batches
 
 Arguments = dict[str, tuple[Any, ...]]
 _FEATURES = 8
@@ -66,9 +66,9 @@ def _on_ids(batch: Batch) -> Arguments:
 
 def _call(ops: Any, name: str, *arguments: Any) -> list[Tensor]:
     results = getattr(ops, name)(*arguments)
-    return (
-        [results] if isinstance(results, Tensor) else [each for each in results if isinstance(each, Tensor)]
-    )
+    if isinstance(results, Tensor):
+        return [results]
+    return [each for each in results if isinstance(each, Tensor)]
 
 
 def _with_backward(ops: Any, name: str, values: Tensor, *rest: Any) -> harness.Call:
@@ -77,7 +77,7 @@ def _with_backward(ops: Any, name: str, values: Tensor, *rest: Any) -> harness.C
 
 def cases(device: torch.device) -> Iterator[harness.Case]:
     peer = harness.fbgemm(device)
-    for batch in batches(device):
+    for batch in batches(COPIES, device):
         arguments = _on_rows(batch) | (_on_ids(batch) if batch.values.shape[1] in (1, 64) else {})
         for name, given in arguments.items():
             ours = functools.partial(_call, torch.ops.njt, name, *given)

@@ -19,6 +19,8 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], Any]
+# The seconds that a peer must take for a case to count as large.
+LARGE = 200e-6
 DISTRIBUTIONS = ("uniform", "lognormal", "giant")
 
 
@@ -81,6 +83,14 @@ def lengths(distribution: str, batch: int, longest: int) -> Tensor:
     return drawn
 
 
+def fifth_real(batch: int, longest: int) -> list[int]:
+    """Log-normal lengths that fill a fifth of the padded batch, to within a hundredth."""
+    while True:
+        drawn = lengths("lognormal", batch, longest).clamp(min=2)
+        if abs(drawn.sum() / (batch * longest) - 0.2) < 0.01:
+            return drawn.tolist()
+
+
 def random(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     if dtype.is_floating_point:
         return torch.randn(shape, dtype=dtype, device=device)
@@ -124,9 +134,8 @@ def fbgemm(device: torch.device) -> Any:
             package = importlib.import_module("fbgemm_gpu")
     except (ImportError, OSError):
         return None
-    return (
-        torch.ops.fbgemm if device.type == "cpu" or getattr(package, "__variant__", "cpu") != "cpu" else None
-    )
+    has_kernels = device.type == "cpu" or getattr(package, "__variant__", "cpu") != "cpu"
+    return torch.ops.fbgemm if has_kernels else None
 
 
 def steady_the_heap() -> None:

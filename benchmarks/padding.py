@@ -1,13 +1,12 @@
 """Padding, unpadding and adding a dense tensor."""
 
-import functools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from benchmarks.batches import Batch, batches, row_index_in_torch
-from benchmarks.harness import Case, random, with_backward
+from benchmarks.batches import COPIES, Batch, batches, row_index_in_torch
+from benchmarks.harness import Case, fbgemm, random, with_backward
 from njt_kernels.ops.offsets import lengths_to_offsets
 from njt_kernels.ops.padding import combine, pad, unpad
 
@@ -83,10 +82,8 @@ def _backward(batch: Batch, dense: Tensor) -> Iterator[Case]:
     values, offsets, longest = batch.values, batch.offsets, batch.longest
     ours = with_backward(lambda rows: pad(rows, offsets, longest), values)
     peers = {"torch": with_backward(lambda rows: _pad_by_scatter(rows, offsets, longest), values)}
-    for name, peer in batch.in_fbgemm(lambda ops: ops.jagged_to_padded_dense).items():
-        peers[name] = with_backward(
-            functools.partial(peer(), offsets=[offsets], max_lengths=[longest]), values
-        )
+    if ops := fbgemm(batch.device):
+        peers["FBGEMM"] = with_backward(lambda x: ops.jagged_to_padded_dense(x, [offsets], [longest]), values)
     yield batch.case("pad and backward", ours, peers)
 
     ours = with_backward(lambda rows, table: combine(rows, offsets, table, "add"), values, dense[:1])
@@ -98,7 +95,7 @@ def _backward(batch: Batch, dense: Tensor) -> Iterator[Case]:
 
 
 def cases(device: torch.device) -> Iterator[Case]:
-    for batch in batches(device):
+    for batch in batches(COPIES, device):
         shape = len(batch.lengths), batch.longest, batch.values.shape[1]
         dense = random(shape, batch.values.dtype, device)
         yield from _forward(batch, dense)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from benchmarks.batches import FOLDS, Batch, batches
 from benchmarks.harness import Case
-from benchmarks.segments import Batch, batches
 from njt_kernels.ops.scan import segment_cumsum
 
 
 def cases(device: torch.device) -> Iterator[Case]:
-    return map(_case, batches(device))
+    return map(_case, batches(FOLDS, device))
 
 
 def _case(batch: Batch) -> Case:
@@ -27,4 +27,4 @@ def _case(batch: Batch) -> Case:
         "padded": batch.can_pad and (lambda x: batch.unpad(batch.pad(x).cumsum(1))),
         "loop": batch.can_loop and (lambda x: batch.each(lambda rows: rows.cumsum(0), x)),
     }
-    return batch.case("cumsum", lambda x: segment_cumsum(x, batch.offsets), peers, passes=2)
+    return batch.fold_case("cumsum", lambda x: segment_cumsum(x, batch.offsets), peers, 2, backward=False)

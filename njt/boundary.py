@@ -108,9 +108,8 @@ def noted_as_copy(x: JaggedTensor, description: str, select: Callable[[], Any]) 
         with torch.inference_mode(False), torch.no_grad():
             return noted_as_copy(x, description, select)
     result = select()
-    aliases_of(x).note_copy(
-        description, result._values if type(result) is JaggedTensor else result, x._values
-    )
+    copy = result._values if type(result) is JaggedTensor else result
+    aliases_of(x).note_copy(description, copy, x._values)
     return result
 
 

@@ -12,7 +12,7 @@ from njt.cropping import crop, crop_gradient
 from njt.errors import Unsupported
 from njt.layout import layout
 from njt.operands import autocast, in_frame, widened, with_rows_along
-from njt.reshaping import contiguous_strides
+from njt.reshaping import padded_strides
 from njt.scores import mixed, scores
 from njt.sizes import holds, is_one
 from njt.structure import Frame, Ragged, Size
@@ -132,9 +132,8 @@ def _merged_again(result: Tensor, out: Sequence[Hashable], merged: _Merged) -> T
     if new.column is not None and new.dims[new.column] != "s":
         raise Unsupported("the result would merge a second ragged dim with another dim")
     values = unwrap(result).contiguous()
-    return wrap(
-        values, result._frame.laid_out(new), contiguous_strides(new.shape(result._frame.axis_sizes(values)))
-    )
+    frame = result._frame.laid_out(new)
+    return wrap(values, frame, padded_strides(frame, values))
 
 
 def _precedence(x: Term | _Jagged, out: Labels) -> tuple[int, int]:

@@ -32,9 +32,8 @@ def batch_first(dense: Tensor, frame: Frame) -> Tensor:
     layout = frame.layout
     if dense.dim() < layout.ndim:
         dense = dense[(None,) * (layout.ndim - dense.dim())]
-    sizes = [
-        size for dim, axes in enumerate(layout.dims) for size in _axis_sizes(dense.shape[dim], axes, frame)
-    ]
+    dims = zip(dense.shape, layout.dims, strict=False)
+    sizes = [each for size, axes in dims for each in _axis_sizes(size, axes, frame)]
     if layout.merged:
         dense = dense.reshape(sizes)
     if layout.axes.startswith("bt"):
@@ -76,6 +75,11 @@ def with_all_rows(values: Tensor, frame: Frame) -> Tensor:
     """Something that broadcasts against the frame's values, with their rank and their rows."""
     values = values[(None,) * (len(frame.layout.axes) - 1 - values.dim())]
     return values.expand(frame.rows.rows, *values.shape[1:])
+
+
+def after_rows(values: Tensor, dims: list[int]) -> Tensor:
+    """With these dims next to the rows, in this order."""
+    return values.movedim(dims, list(range(1, len(dims) + 1)))
 
 
 def zero_absent(values: Tensor, mask: Tensor) -> Tensor:

@@ -118,9 +118,8 @@ def _note(collective: str, x: JaggedTensor, counts: Any, ranks: int) -> _Note:
         sequences = _checked_counts(counts, rows.batch, ranks)
         sizes = np.diff(rows.host_offsets()[[0, *itertools.accumulate(sequences)]]).tolist()
     kind = _Kind(spelled.dims, tuple(x._values.shape[1:]), x.dtype)
-    return _Note(
-        collective, kind, rows.max_length, sequences, sizes, torch.is_grad_enabled(), x.requires_grad
-    )
+    gradients = torch.is_grad_enabled(), x.requires_grad
+    return _Note(collective, kind, rows.max_length, sequences, sizes, *gradients)
 
 
 def _checked_counts(counts: Any, batch: int, ranks: int) -> list[int]:
@@ -174,9 +173,8 @@ class _AllToAll(torch.autograd.Function):
         ctx.way_back = received, sent, group
         result = rows.new_empty((sum(received), *rows.shape[1:]))
         size = math.prod(rows.shape[1:]) * rows.element_size()
-        dist.all_to_all_single(
-            _bytes(result), _bytes(rows), [n * size for n in received], [n * size for n in sent], group
-        )
+        splits = [count * size for count in received], [count * size for count in sent]
+        dist.all_to_all_single(_bytes(result), _bytes(rows), *splits, group)
         return result
 
     @staticmethod

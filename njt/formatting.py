@@ -58,9 +58,9 @@ def _ends(items: Sequence[Any] | np.ndarray, edge: int) -> list[Any]:
 
 
 def _sequence(rows: Tensor, frame: Frame, i: int) -> str:
-    if frame.columns is not None and frame.layout.column is not None:
+    if frame.columns is not None:
         start, end = frame.columns.host_offsets()[i : i + 2]
-        rows = rows.narrow(frame.layout.value_dim(frame.layout.column), 0, int(end - start))
+        rows = rows.narrow(frame.layout.stored_column, 0, int(end - start))
     if rows.shape[0] == 0:
         return "[]"
     # NumPy lacks the narrow floating dtypes.

@@ -47,9 +47,8 @@ def run_by_length(op: Callable[..., Any], arguments: dict[str, Any], split: Mapp
 def _groups(lengths: np.ndarray) -> tuple[np.ndarray, list[tuple[int, list[int]]]]:
     """The sequences in order of their rows of `lengths`; and how many have each such row, and that row."""
     distinct, group, counts = np.unique(lengths, axis=0, return_inverse=True, return_counts=True)
-    return np.argsort(group.ravel(), kind="stable"), list(
-        zip(counts.tolist(), distinct.tolist(), strict=True)
-    )
+    order = np.argsort(group.ravel(), kind="stable")
+    return order, list(zip(counts.tolist(), distinct.tolist(), strict=True))
 
 
 class _Call:
@@ -127,9 +126,8 @@ class _Call:
 def _stand_in(count: int, x: Tensor, batch: int, lengths: dict[int, int]) -> Tensor:
     """Positive, and of full rank, which suits nearly every op. As pivots, ones are in range."""
     sizes = {batch: count, **lengths}
-    ones = torch.ones(
-        [sizes.get(dim, size) for dim, size in enumerate(x.shape)], dtype=x.dtype, device=x.device
-    )
+    shape = [sizes.get(dim, size) for dim, size in enumerate(x.shape)]
+    ones = torch.ones(shape, dtype=x.dtype, device=x.device)
     if ones.dim() > 2 and (x.is_floating_point() or x.is_complex()):
         ones.diagonal(0, -2, -1).add_(1)
     return ones
@@ -162,9 +160,8 @@ def _assemble(
     for width in columns:
         pieces = [widened(each, ragged[1], width.max_length) for each in pieces]
     values = torch.cat([each.movedim((batch, ragged[0]), (0, 1)).flatten(0, 1) for each in pieces])
-    values, _ = select_segments(
-        values, source.resized(lengths[:, ragged[0]], None).offsets, places, rows.rows
-    )
+    grouped = source.resized(lengths[:, ragged[0]], None)
+    values, _ = select_segments(values, grouped.offsets, places, rows.rows)
     axes = dict(zip((batch, *ragged), "bts", strict=False))
     return wrap(values, Frame(layout(axes.get(dim, "d") for dim in range(model.dim())), rows, *columns))
 

@@ -54,6 +54,11 @@ class Layout:
         """The dim of the values that stores a "d" or "s" dim."""
         return self.slots[dim][0] - 1
 
+    @property
+    def stored_column(self) -> int:
+        """The dim of the values that stores the s axis, which there must be."""
+        return self.value_dim(self.dims.index("s"))
+
     def value_dims(self, dims: Iterable[int]) -> list[int]:
         """The dims of the values that store the d and s axes of `dims`."""
         return [slot - 1 for dim in dims for slot in self.slots[dim] if slot > 1]

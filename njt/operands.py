@@ -128,9 +128,14 @@ def align(operand: Any, frame: Frame) -> Any:
         return crop(padded(values, own), frame)
     if own.layout.ragged != frame.layout.ragged:
         return crop_gradient(_rows_to_columns(values, own, frame), frame)
-    if own.columns is not None and frame.columns is not None and own.layout.column is not None:
-        return widened(values, own.layout.value_dim(own.layout.column), frame.columns.max_length)
+    if own.columns is not None and frame.columns is not None:
+        return widened(values, own.layout.stored_column, frame.columns.max_length)
     return values
+
+
+def in_rows(operand: Tensor, frame: Frame) -> Tensor:
+    """`align`, with the rank and the rows of the frame's values."""
+    return with_all_rows(align(operand, frame), frame)
 
 
 def align_elementwise(
@@ -148,8 +153,8 @@ def _align_to_columns(operand: Any, frame: Frame) -> Any:
     values = align(operand, frame)
     if not isinstance(values, Tensor):
         return values
-    assert frame.columns is not None and frame.layout.column is not None
-    dim, width = frame.layout.value_dim(frame.layout.column), frame.columns.max_length
+    assert frame.columns is not None
+    dim, width = frame.layout.stored_column, frame.columns.max_length
     spread = with_all_rows(values, frame)
     if not (is_one(spread.shape[dim]) or holds(spread.shape[dim] == width)):
         raise Unsupported("their sizes differ along a ragged dim")
@@ -177,8 +182,8 @@ def widened(values: Tensor, dim: int, size: Any) -> Tensor:
 
 def _rows_to_columns(values: Tensor, own: Frame, frame: Frame) -> Tensor:
     """Restore values whose rows run along the frame's s axis, as a mask over the keys does."""
-    assert frame.columns is not None and frame.layout.column is not None
-    source, target = own.layout.value_dim(frame.layout.ragged), frame.layout.value_dim(frame.layout.column)
+    assert frame.columns is not None
+    source, target = own.layout.value_dim(frame.layout.ragged), frame.layout.stored_column
     values, width = values.movedim(source, 1), frame.columns.max_length
     sequence, position = frame.rows.row_index()
     if is_one(values.shape[1]) and own.columns is None:
@@ -195,7 +200,7 @@ def in_frame(operand: Tensor, frame: Frame) -> JaggedTensor:
     """Any operand as a JaggedTensor of this frame, with its dense dims as they are."""
     if type(operand) is JaggedTensor and operand._frame == frame:
         return operand
-    return wrap(with_all_rows(align(operand, frame), frame), frame)
+    return wrap(in_rows(operand, frame), frame)
 
 
 def autocast(*operands: Tensor) -> list[Tensor]:
@@ -214,6 +219,5 @@ def with_rows_along(x: JaggedTensor, dim: int) -> JaggedTensor:
         return x
     if old.dims[old.ragged] != "t":
         raise Unsupported("its first ragged dim is merged with another dim")
-    return in_frame(
-        x, Frame(layout({"t": "s", "s": "t"}.get(each, each) for each in old.dims), columns, rows)
-    )
+    swapped = layout({"t": "s", "s": "t"}.get(each, each) for each in old.dims)
+    return in_frame(x, Frame(swapped, columns, rows))

@@ -6,10 +6,12 @@ import operator
 from collections import deque
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from njt.errors import Unsupported
 from njt.layout import Layout, layout
 from njt.sizes import holds, is_one, surely
-from njt.structure import Size
+from njt.structure import Frame, Size
 
 # A prime that stands for a size of 0, which would hide the other factors of any product that it is in.
 _ZERO = 1_000_003
@@ -41,6 +43,11 @@ def contiguous_strides(shape: Sequence[Size]) -> list[Size]:
     for i in reversed(range(len(shape) - 1)):
         strides[i] = strides[i + 1] * _nonzero(shape[i + 1], 1)
     return strides
+
+
+def padded_strides(frame: Frame, values: Tensor) -> list[Size]:
+    """The strides that the padded tensor would have if it were contiguous."""
+    return contiguous_strides(frame.layout.shape(frame.axis_sizes(values)))
 
 
 def _runs(shape: Sequence[Size], strides: Sequence[Size]) -> list[tuple[Size, Size]]:

@@ -64,11 +64,8 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         result, mask = ctx.saved_tensors
-        return (
-            internals.softmax_backward(zero_absent(gradient, mask), result, ctx.dim, result.dtype),
-            None,
-            None,
-        )
+        gradient = zero_absent(gradient, mask)
+        return internals.softmax_backward(gradient, result, ctx.dim, result.dtype), None, None
 
 
 def softmax_over_columns(values: Tensor, mask: Tensor, dim: int) -> Tensor:

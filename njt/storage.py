@@ -189,7 +189,7 @@ def _checked_frame(values: Tensor, dims: str, offsets: Any, max_lengths: Any) ->
         return Frame(spelled, rows)
     columns = _checked_ragged(offsets[1], max_lengths[1], None)
     _require(columns.batch == rows.batch, f"its ragged dims hold {rows.batch} and {columns.batch} sequences")
-    width = values.shape[spelled.value_dim(spelled.column)]
+    width = values.shape[spelled.stored_column]
     _require(columns.max_length == width, f"max_lengths[1] is {columns.max_length}, but values have {width}")
     return Frame(spelled, rows, columns)
 

@@ -181,19 +181,17 @@ class Frame(NamedTuple):
         """Tell the compiler which sizes of the inner tensors are one and the same."""
         internals.check(self.rows.rows == values.shape[0])
         internals.check(self.rows.offsets.shape[0] == self.rows.batch + 1)
-        if self.columns is not None and self.layout.column is not None:
+        if self.columns is not None:
             internals.check(self.columns.batch == self.rows.batch)
             internals.check(self.columns.offsets.shape[0] == self.rows.batch + 1)
-            internals.check(
-                self.columns.max_length == values.shape[self.layout.value_dim(self.layout.column)]
-            )
+            internals.check(self.columns.max_length == values.shape[self.layout.stored_column])
 
     def column_mask(self) -> Tensor:
         """True where the s axis holds a real element. Broadcasts against the values."""
-        assert self.columns is not None and self.layout.column is not None
+        assert self.columns is not None
         mask = self.rows.column_mask(self.columns)
         shape: list[Size] = [self.rows.rows] + [1] * (len(self.layout.axes) - 2)
-        shape[self.layout.value_dim(self.layout.column)] = self.columns.max_length
+        shape[self.layout.stored_column] = self.columns.max_length
         return mask.view(shape)
 
 

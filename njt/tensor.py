@@ -200,7 +200,7 @@ class JaggedTensor(Tensor):
             # The tensor is leaving the graph, and its record of copies will not go with it.
             self._aliases.verify(self._values)
         # Compilers call this before they look for dynamic dims, so eager ops need not pay for the marks.
-        varying = {0} if layout.column is None else {0, layout.value_dim(layout.column)}
+        varying = {0} if layout.column is None else {0, layout.stored_column}
         setattr(self._values, internals.DYNAMIC_DIMS, varying)
         for ragged in filter(None, (rows, columns)):
             setattr(ragged.offsets, internals.DYNAMIC_DIMS, {0})
@@ -289,9 +289,8 @@ def _refuse_crossing(op: Any, arguments: Any, result: Any) -> None:
         if each.is_floating_point() or each.is_complex()
     ]
     jagged = [each._frame.rows for each in tensors if isinstance(each, JaggedTensor)]
-    if jagged and (
-        len(jagged) < len(tensors) or not all(holds(each.rows == jagged[0].rows) for each in jagged)
-    ):
+    same_rows = all(holds(each.rows == jagged[0].rows) for each in jagged)
+    if jagged and not (len(jagged) == len(tensors) and same_rows):
         raise NotImplementedError(
             f"{op} mixes jagged and dense tensors while __torch_function__ is bypassed, so its gradient "
             f"would count the padding. {_NO_TRANSFORMS}"

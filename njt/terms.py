@@ -45,9 +45,8 @@ class Term(NamedTuple):
     def squeezed(self, keep: Labels) -> "Term":
         """A dim of size 1 broadcasts, which is the same as not being there."""
         ones = [label for label in without(self.labels, keep) if is_one(*self.sizes([label]))]
-        return Term(
-            self.tensor.squeeze([self.labels.index(each) for each in ones]), without(self.labels, ones)
-        )
+        dims = [self.labels.index(label) for label in ones]
+        return Term(self.tensor.squeeze(dims), without(self.labels, ones))
 
 
 def among(labels: Labels, wanted: Labels) -> Labels:

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from benchmarks import harness
+from benchmarks import harness, targets
 
 CPU = torch.device("cpu")
 
@@ -37,3 +37,19 @@ def test_ratios_are_against_the_fastest_peer_and_beside_their_targets():
 @pytest.mark.parametrize("distribution", harness.DISTRIBUTIONS)
 def test_lengths_reach_the_longest(distribution):
     assert harness.lengths(distribution, 50, 100).max() == 100
+
+
+def test_the_summary_takes_the_named_work_and_lists_large_cases_that_are_slow():
+    def result(work, ours, peer):
+        return harness.Result(work, "shape", ours, {"peer": peer}, None, None, None, {})
+
+    results = {
+        "padding": [result("pad", 1e-3, 8e-3)],
+        "copy": [result("select", 2e-6, 1e-6)],
+        "reduce": [result("sum", 4e-3, 1e-3), result("amax", 1, 1e-3)],
+        "softmax": [],
+        "fbgemm": [result("jagged_slice", 1, 1e-3)],
+    }
+    summary = targets.summary(results)
+    assert "The mean of 3 cases is 1.00x" in summary
+    assert summary.endswith("1 are below the target of 0.9x.\n- sum, shape: 0.25x")

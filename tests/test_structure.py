@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import njt
+
 ROOT = Path(__file__).parent.parent
 SOURCES = {
     ".".join(path.relative_to(base).with_suffix("").parts).removesuffix(".__init__"): path.read_text("utf-8")
@@ -55,3 +57,11 @@ print(x.grad.tolist())
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
     assert done.stdout == "[[1.0, 1.0], [1.0]]\n", done.stderr
+
+
+def test_every_public_name_has_a_docstring():
+    owners = [njt, njt.data, njt.interop, njt.distributed]
+    public = [getattr(owner, name) for owner in owners for name in owner.__all__]
+    for kind in (njt.JaggedTensor, njt.data.TokenBudgetSampler):
+        public += [getattr(kind, name) for name in vars(kind) if not name.startswith("_")]
+    assert [each for each in public if not each.__doc__] == []

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from njt_kernels import metadata
+from njt_kernels.elements import accumulator
 
 T = TypeVar("T")
 
@@ -84,10 +85,6 @@ def bias_steps(bias: Tensor | None, layout: str) -> BiasSteps:
     if layout == "query":
         return BiasSteps(0, row, 0, head, row, column)
     return BiasSteps(0, 0, row, head, column, row)
-
-
-def accumulator(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def unit_stride(values: Tensor) -> Tensor:

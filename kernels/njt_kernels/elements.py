@@ -26,6 +26,17 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
+def identity(op: str, dtype: torch.dtype) -> float:
+    """What a "sum", "mean", "prod", "amax" or "amin" starts from."""
+    if op not in ("amax", "amin"):
+        return int(op == "prod")
+    if dtype == torch.bool:
+        return int(op == "amin")
+    if dtype.is_floating_point:
+        return math.inf if op == "amin" else -math.inf
+    return torch.iinfo(dtype).max if op == "amin" else torch.iinfo(dtype).min
+
+
 def check_scalar(op: str, value: Scalar, dtype: torch.dtype) -> None:
     """Require that `dtype` can hold `value`. A floating dtype may round it, but not to infinity."""
     if isinstance(value, Scalar) and value and not _holds(value, dtype):

@@ -71,9 +71,8 @@ class _Collation:
             if kind == "a scalar":
                 return _pack([_one_row(each) for each in items], dtype)[0]
             values, lengths = _pack(items, dtype)
-            return (
-                _stacked(values, lengths) if self.dense.intersection(names) else self._jagged(values, lengths)
-            )
+            join = _stacked if self.dense.intersection(names) else self._jagged
+            return join(values, lengths)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"cannot collate {where}: {error}") from error
 

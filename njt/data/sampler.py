@@ -109,9 +109,8 @@ class TokenBudgetSampler(Sampler[list[int]]):
     def _fill_last(self, steps: list[_Step]) -> None:
         """Only the last step can have empty batches. Each takes a sample from a batch that can spare one."""
         spare = (batch.pop() for step in reversed(steps) for batch in step for _ in range(len(batch) - 1))
-        for batch, sample in zip(
-            [each for each in steps[-1] if not each], itertools.chain(spare, self._repeats()), strict=False
-        ):
+        empty = [each for each in steps[-1] if not each]
+        for batch, sample in zip(empty, itertools.chain(spare, self._repeats()), strict=False):
             batch.append(sample)
 
     def _repeats(self) -> Iterator[int]:

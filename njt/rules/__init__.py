@@ -23,5 +23,7 @@ from njt.rules import (  # noqa: F401
     shifting,
     shortcuts,
     slicing,
+    statistics,
+    tallies,
     views,
 )

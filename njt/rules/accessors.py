@@ -49,9 +49,8 @@ def with_values(op: Op, x: JaggedTensor, values: Tensor) -> JaggedTensor:
     _require_one_ragged_dim(x)
     check_rank("values", values, 1)
     layout, rows, _ = x._frame
-    require(
-        values.shape[0] == rows.rows, f"the sequences hold {rows.rows} rows, but the values {values.shape[0]}"
-    )
+    count = values.shape[0]
+    require(count == rows.rows, f"the sequences hold {rows.rows} rows, but the values {count}")
     if values.device != rows.device:
         rows = rows.to(values.device)
     return wrap_shared(values, Frame(layout.with_value_rank(values.dim()), rows))
@@ -70,9 +69,9 @@ def to_padded(op: Op, x: JaggedTensor, value: Any, max_length: int | None, left:
 def trim(op: Op, x: JaggedTensor) -> JaggedTensor:
     layout, rows, columns = x._frame
     values = unwrap(x)
-    if columns is not None and layout.column is not None:
+    if columns is not None:
         columns = columns.with_max_length(longest(columns.offsets))
-        values = values.narrow(layout.value_dim(layout.column), 0, columns.max_length)
+        values = values.narrow(layout.stored_column, 0, columns.max_length)
     return wrap_view(x, values, Frame(layout, rows.with_max_length(longest(rows.offsets)), columns))
 
 

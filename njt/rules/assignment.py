@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from njt.boundary import aliases_of, unwrap, wrap
-from njt.cropping import with_all_rows
 from njt.errors import Unsupported
 from njt.internals import Op
 from njt.layout import layout
-from njt.operands import align, common_frame
+from njt.operands import align, common_frame, in_rows
 from njt.routing import function_rule, located, rule
 from njt.rules.mutation import change_values, refuse_dense_target
 from njt.rules.slicing import along
@@ -35,11 +34,10 @@ def _targets(x: Tensor, read: Read, source: Any) -> tuple[Tensor, Any]:
         return where.flatten(), source.expand(where.shape).flatten() if isinstance(source, Tensor) else source
     frame = common_frame([where, source])
     places = align(where, frame)
-    real = (
-        (lambda each: each.flatten())
-        if frame.columns is None
-        else (lambda each: each.masked_select(frame.column_mask()))
-    )
+
+    def real(values: Tensor) -> Tensor:
+        return values.flatten() if frame.columns is None else values.masked_select(frame.column_mask())
+
     if isinstance(source, Tensor):
         source = real(align(source, frame).expand(places.shape))
     return real(places), source
@@ -83,9 +81,8 @@ def _is_view(x: JaggedTensor, index: Any) -> bool:
     if ... in parts:
         at = parts.index(...)
         parts[at : at + 1] = [slice(None)] * (x.dim() + 1 - len(parts))
-    return all(
-        axes == "d" or each == slice(None) for axes, each in zip(x._frame.layout.dims, parts, strict=False)
-    )
+    indexed = zip(x._frame.layout.dims, parts, strict=False)
+    return all(axes == "d" or each == slice(None) for axes, each in indexed)
 
 
 @rule("index_put")
@@ -110,10 +107,7 @@ def scatter(op: Op, x: Tensor, dim: int, index: Tensor, source: Any, *args: Any,
     if isinstance(x, JaggedTensor) and isinstance(index, JaggedTensor) and x._frame.layout.is_dense(dim):
         frame = common_frame([x, index, source])
         if frame.columns is None and frame.layout is x._frame.layout:
-            rows = [
-                with_all_rows(align(each, frame), frame) if isinstance(each, Tensor) else each
-                for each in (x, index, source)
-            ]
+            rows = [in_rows(each, frame) if isinstance(each, Tensor) else each for each in (x, index, source)]
             return wrap(op(rows[0], frame.layout.value_dim(dim), *rows[1:], *args, **kwargs), frame)
 
     def write(flat: Tensor, addresses: Tensor, elements: Any) -> Tensor:
@@ -134,9 +128,8 @@ def write_along(op: Op, x: Tensor, dim: int, index: Tensor, source: Any, *args: 
     def write(flat: Tensor, addresses: Tensor, elements: Any) -> Tensor:
         return op(flat, 0, addresses, source if filling else elements, *args, **kwargs)
 
-    return _written(
-        x, lambda each: along(each, dim, torch.atleast_1d(index)), None if filling else source, write
-    )
+    index = torch.atleast_1d(index)
+    return _written(x, lambda each: along(each, dim, index), None if filling else source, write)
 
 
 @rule("masked_scatter")
@@ -146,15 +139,14 @@ def masked_scatter(op: Op, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     frame = common_frame([x, mask])
     if not frame.layout.axes.startswith("bt") or frame.columns is not None:
         raise Unsupported("the batch and ragged dims must come first")
-    return wrap(op(with_all_rows(align(x, frame), frame), align(mask, frame), source), frame)
+    return wrap(op(in_rows(x, frame), align(mask, frame), source), frame)
 
 
 @rule("select_scatter slice_scatter")
 def scatter_view(op: Op, x: Tensor, source: Tensor, dim: int = 0, *where: Any) -> Tensor:
     refuse_dense_target(x)
     result = x.clone()
-    place = (
-        where[0] if op is aten.select_scatter.default else slice(*(*where, None, None)[: max(len(where), 2)])
-    )
+    start, end, step = (*where, None, None, None)[:3]
+    place = start if op is aten.select_scatter.default else slice(start, end, step)
     result[(slice(None),) * wrap_dim(dim, x.dim()) + (place,)] = source
     return result

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from njt.boundary import unwrap, wrap
-from njt.cropping import arranged, batch_first, with_all_rows
+from njt.cropping import arranged, batch_first
 from njt.errors import Unsupported
 from njt.internals import Op
 from njt.layout import Layout
 from njt.layout import layout as spelled
 from njt.masks import check_key_mask
-from njt.operands import align, common_frame, in_frame, joined_frame, widened
+from njt.operands import align, common_frame, in_frame, in_rows, joined_frame, widened
 from njt.routing import rule
 from njt.sizes import holds, is_one
 from njt.structure import Frame, Ragged
@@ -38,10 +38,9 @@ def scaled_dot_product_attention(
     if frame.layout.trailing >= 2 and frame.columns is None:
         # The attention is within each row.
         frame = common_frame([q, k, v, mask])
-        rows = [with_all_rows(align(each, frame), frame) for each in (q, k, v)]
-        return wrap(
-            op(*rows, align(mask, frame), dropout, is_causal, scale=scale, enable_gqa=enable_gqa), frame
-        )
+        rows = [in_rows(each, frame) for each in (q, k, v)]
+        out = op(*rows, align(mask, frame), dropout, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return wrap(out, frame)
     return attend(q, k, v, mask, scale, dropout, None, 0 if is_causal else None, False, enable_gqa)
 
 
@@ -96,9 +95,8 @@ def _ragged_at(x: Tensor | None, dim: int) -> Ragged | None:
 def _sequence_layout(*operands: Tensor | None) -> Layout:
     """`(..., T, D)`, with the batch where the jagged operands have it."""
     ndim = max(each.dim() for each in operands if each is not None)
-    model = next(
-        (each._frame.layout.with_rank(ndim) for each in operands if isinstance(each, JaggedTensor)), None
-    )
+    layouts = (each._frame.layout for each in operands if isinstance(each, JaggedTensor))
+    model = next((each.with_rank(ndim) for each in layouts), None)
     leading = model.dims[:-2] if model else ("b",) + ("d",) * (ndim - 3)
     if "".join(leading).replace("d", "") != "b":
         raise Unsupported(
@@ -155,12 +153,7 @@ def _bias(mask: Tensor | None, scores: Frame, heads: Any) -> tuple[Tensor | None
     mask = mask[(None,) * (layout.ndim - mask.dim())]
     assert isinstance(mask, JaggedTensor)
     own = mask._frame.layout
-    if own.dims[:-2] != layout.dims[:-2] or own.dims[-2:] not in (
-        ("t", "d"),
-        ("t", "s"),
-        ("d", "t"),
-        ("s", "t"),
-    ):
+    if own.dims[:-2] != layout.dims[:-2] or " ".join(own.dims[-2:]) not in ("t d", "t s", "d t", "s t"):
         joined_frame(scores, mask._frame)
         return _bias(mask.to_padded(), scores, heads)
     for dim, ragged in ((-2, queries), (-1, keys)):

@@ -8,8 +8,9 @@ from torch import Tensor
 from njt.assertions import require
 from njt.boundary import unwrap
 from njt.coordinates import coordinates
-from njt.rules.reductions import identity, reduce, reduction
+from njt.reducing import reduce, reduction
 from njt.tensor import JaggedTensor
+from njt_kernels.elements import identity
 
 _NOWHERE = torch.iinfo(torch.int64).max
 

@@ -73,10 +73,10 @@ def differentiate(function: Any, *args: Any, **kwargs: Any) -> Any:
 def numel(function: Any, x: JaggedTensor) -> Any:
     """Real elements only."""
     layout, rows, columns = x._frame
-    if columns is None or layout.column is None:
+    if columns is None:
         return x._values.numel()
     pairs = (rows.nearest_lengths().cpu() * columns.nearest_lengths().cpu()).sum().item()
-    return pairs * x._values.select(layout.value_dim(layout.column), 0).shape[1:].numel() if pairs else 0
+    return pairs * x._values.select(layout.stored_column, 0).shape[1:].numel() if pairs else 0
 
 
 @function_rule(Tensor.nbytes.__get__)  # type: ignore[attr-defined]

@@ -128,9 +128,8 @@ def _along_tokens(op: Op, x: JaggedTensor, dim: int, given: dict[str, Any]) -> A
     if len(outputs) == 2 or op.overloadpacket is aten.argsort:
         places = unwrap(coordinates(x, [dim])).flatten(0, len(inner))
         index = outputs[-1]
-        outputs[-1] = (
-            places.gather(0, index) if index.dim() == places.dim() else places.gather(0, index[None])[0]
-        )
+        kept_dim = index.dim() == places.dim()
+        outputs[-1] = places.gather(0, index) if kept_dim else places.gather(0, index[None])[0]
     if keeps_places:
         outputs = [like(x, each.view(values.shape)) for each in outputs]
     return outputs[0] if isinstance(result, Tensor) else tuple(outputs)

@@ -9,11 +9,11 @@ from torch import Tensor
 from njt.assertions import require
 from njt.boundary import like, rows_of, unwrap, wrap
 from njt.coordinates import coordinates, in_range, row_numbers
-from njt.cropping import crop_gradient, fill_absent, with_all_rows
+from njt.cropping import after_rows, crop_gradient, fill_absent
 from njt.errors import Unsupported
 from njt.internals import Op
 from njt.layout import layout
-from njt.operands import align, common_frame, in_frame, joined_frame
+from njt.operands import common_frame, in_frame, in_rows, joined_frame, raggeds_by_dim
 from njt.routing import rule
 from njt.rules.slicing import select_sequences
 from njt.sizes import holds, is_one, wrap_dim
@@ -50,9 +50,8 @@ def index(op: Op, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
             return quick
     numbers: Indices = {}
     for dim, each in given.items():
-        numbers.update(
-            enumerate(_true_places(x, dim, each), dim) if each.dtype == torch.bool else [(dim, each)]
-        )
+        parts = _true_places(x, dim, each) if each.dtype == torch.bool else [each]
+        numbers.update(enumerate(parts, dim))
     return take(x, numbers)
 
 
@@ -75,13 +74,8 @@ def _quick_index(x: JaggedTensor, dim: int, only: Tensor) -> Tensor | None:
     own, rows, columns = x._frame
     if isinstance(only, JaggedTensor):
         leading = only._frame.layout.dims
-        if (
-            only.dtype != torch.bool
-            or dim
-            or columns
-            or own.dims[: len(leading)] != leading
-            or not own.axes.startswith("bt")
-        ):
+        in_order = own.axes.startswith("bt") and own.dims[: len(leading)] == leading
+        if only.dtype != torch.bool or dim or columns or not in_order:
             return None
         rows.joined(only._frame.rows)
         return unwrap(x)[unwrap(only)]
@@ -141,7 +135,7 @@ def _take_values(source: Tensor, indices: list[Tensor]) -> Tensor:
 
 
 def _aligned(index: Tensor, frame: Frame) -> Tensor:
-    return fill_absent(with_all_rows(align(index, frame), frame), frame)
+    return fill_absent(in_rows(index, frame), frame)
 
 
 def _in_index_frame(values: Tensor, frame: Frame) -> JaggedTensor:
@@ -156,7 +150,7 @@ def _take_jagged(x: JaggedTensor, indices: Indices) -> Tensor:
     any_jagged_index = any(isinstance(each, JaggedTensor) for each in indices.values())
     if not jagged & indices.keys() and not any_jagged_index:
         stored = own.value_dims(indices)
-        values = unwrap(x).movedim(stored, list(range(1, len(stored) + 1)))[(slice(None), *indices.values())]
+        values = after_rows(unwrap(x), stored)[(slice(None), *indices.values())]
         rank = max(each.dim() for each in indices.values())
         return like(x, values, layout(("d",) * rank + own.without(list(indices)).dims))
     if not jagged <= indices.keys():
@@ -169,7 +163,7 @@ def _take_jagged(x: JaggedTensor, indices: Indices) -> Tensor:
     if columns is not None and own.column is not None:
         slot = own.slots[own.column][0]
         by_slot[slot] = row_numbers(columns, sequence, by_slot[slot]) - columns.offsets[sequence]
-    source = unwrap(x).movedim([slot - 1 for slot in by_slot], list(range(1, len(by_slot) + 1)))
+    source = after_rows(unwrap(x), [slot - 1 for slot in by_slot])
     values = source[(row_numbers(rows, sequence, position), *by_slot.values())]
     return values if frame is None else _in_index_frame(values, frame)
 
@@ -188,11 +182,8 @@ def _by_slot(x: JaggedTensor, dim: int, index: Tensor) -> Indices:
 def _spanning(x: JaggedTensor, indices: Indices) -> Indices:
     """Where `arange(T)` indexes the ragged dim, it stands for each sequence's own positions."""
     own, rows, _ = x._frame
-    if (
-        own.dims[own.ragged] != "t"
-        or own.dims[own.batch] != "b"
-        or not {own.batch, own.ragged} <= indices.keys()
-    ):
+    unmerged = (own.dims[own.batch], own.dims[own.ragged]) == ("b", "t")
+    if not (unmerged and {own.batch, own.ragged} <= indices.keys()):
         return indices
     sequences, positions = indices[own.batch], indices[own.ragged]
     if isinstance(sequences, JaggedTensor) or isinstance(positions, JaggedTensor) or is_one(rows.max_length):
@@ -207,10 +198,8 @@ def _spanning(x: JaggedTensor, indices: Indices) -> Indices:
     if not _is_arange(sequences, rows.batch):
         chosen = chosen[sequences.flatten()]  # type: ignore[assignment]
     axes = layout({batch[0]: "b", ragged[0]: "t"}.get(dim, "d") for dim in range(rank))
-    return {
-        **indices,
-        own.ragged: make(unwrap(chosen).view(-1, *[1] * (rank - 2)), chosen._frame.laid_out(axes)),
-    }
+    positions = make(unwrap(chosen).view(-1, *[1] * (rank - 2)), chosen._frame.laid_out(axes))
+    return {**indices, own.ragged: positions}
 
 
 def _varying(index: Tensor, rank: int) -> list[int]:
@@ -223,9 +212,8 @@ def _is_arange(index: Tensor, size: Any) -> bool:
     same = index.flatten() == torch.arange(size, device=index.device)
     if has_data(index):
         return bool(same.all())
-    require(
-        same, IndexError, "under torch.compile, an index as long as the batch or ragged dim must be arange()"
-    )
+    message = "under torch.compile, an index as long as the batch or ragged dim must be arange()"
+    require(same, IndexError, message)
     return True
 
 
@@ -239,12 +227,12 @@ def gather(op: Op, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = Fa
         whole = all(holds(index.shape[d] == x.shape[d]) for d in range(own.ndim) if not own.is_dense(d))
         if own.is_dense(dim) and (whole or (isinstance(index, JaggedTensor) and index._frame.layout is own)):
             frame = common_frame([x, index])
-            values = op(with_all_rows(align(x, frame), frame), own.value_dim(dim), _aligned(index, frame))
+            values = op(in_rows(x, frame), own.value_dim(dim), _aligned(index, frame))
             return wrap(crop_gradient(values, frame), frame)
         if own.column is not None and dim in (own.ragged, own.column) and not isinstance(index, JaggedTensor):
             kept = own.column if dim == own.ragged else own.ragged
             axes = layout("t" if d == kept else "d" if d == dim else each for d, each in enumerate(own.dims))
-            index = in_frame(index, Frame(axes, x._frame.rows if kept == own.ragged else x._frame.columns))  # type: ignore[arg-type]
+            index = in_frame(index, Frame(axes, raggeds_by_dim(x._frame)[kept]))
     others = {
         d: torch.arange(size, device=x.device).view(-1, *[1] * (x.dim() - 1 - d))
         for d, size in enumerate(index.shape)

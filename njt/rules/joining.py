@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from njt.boundary import like, unwrap, wrap
-from njt.cropping import with_all_rows
 from njt.errors import Unsupported
 from njt.internals import Op
 from njt.layout import Layout
-from njt.operands import align, common_frame, in_frame, widened, with_rows_along
+from njt.operands import common_frame, in_frame, in_rows, widened, with_rows_along
 from njt.routing import bind, rule
 from njt.rules.independent import by_length, on_last_dims
 from njt.rules.slicing import select_sequences
@@ -52,14 +51,13 @@ def _cat_dense(pieces: list[Tensor], dim: int) -> Tensor:
     frame = common_frame(pieces)
     if not frame.layout.is_dense(dim):
         raise Unsupported("their batch or ragged dims are in different places")
-    shape = frame.layout.shape(
-        frame.axis_sizes(next(each for each in pieces if isinstance(each, JaggedTensor))._values)
-    )
+    x = next(each for each in pieces if isinstance(each, JaggedTensor))
+    shape = frame.layout.shape(frame.axis_sizes(x._values))
     jagged = (frame.layout.batch, frame.layout.ragged)
     dense = [each for each in pieces if not isinstance(each, JaggedTensor)]
     if not all(holds(each.shape[d] == shape[d]) for each in dense for d in jagged):
         raise Unsupported("a dense piece must have the batch's padded size")
-    values = [with_all_rows(align(each, frame), frame) for each in pieces]
+    values = [in_rows(each, frame) for each in pieces]
     return wrap(torch.cat(values, frame.layout.value_dim(dim)), frame)
 
 
@@ -96,10 +94,9 @@ def _cat_sequences(pieces: list[Tensor], model: Frame) -> Tensor:
     values, columns = [unwrap(each) for each in batches], None
     if layout.column is not None:
         columns = _joined_sequences([each._frame.columns for each in batches if each._frame.columns])
-        values = [widened(each, layout.value_dim(layout.column), columns.max_length) for each in values]
-    return wrap(
-        torch.cat(values), Frame(layout, _joined_sequences([each._frame.rows for each in batches]), columns)
-    )
+        values = [widened(each, layout.stored_column, columns.max_length) for each in values]
+    rows = _joined_sequences([each._frame.rows for each in batches])
+    return wrap(torch.cat(values), Frame(layout, rows, columns))
 
 
 def _refuse_cache_growth(pieces: list[Tensor], dim: int) -> None:
@@ -175,11 +172,9 @@ def _pad_rows(x: Any, dim: int, before: Size, after: Size, value: Any) -> Tensor
         return [torch.full((), value, dtype=x.dtype, device=x.device).expand(shape)] if count > 0 else []
 
     x = cat_rows([*filler(before), with_rows_along(x, dim), *filler(after)])
-    return (
-        aten.slice.Tensor(x, dim, -before if before < 0 else None, after if after < 0 else None)
-        if before < 0 or after < 0
-        else x
-    )
+    if before < 0 or after < 0:
+        return aten.slice.Tensor(x, dim, -before if before < 0 else None, after if after < 0 else None)
+    return x
 
 
 @rule("repeat")
@@ -216,9 +211,8 @@ def repeat_interleave(
         return like(x, op(unwrap(x), repeats, layout.value_dim(dim), output_size=output_size))
     if layout.dims[dim] == "b":
         device = repeats.device if isinstance(repeats, Tensor) else "cpu"
-        return select_sequences(
-            x, op(torch.arange(x.shape[dim], device=device), repeats, output_size=output_size)
-        )
+        sequences = torch.arange(x.shape[dim], device=device)
+        return select_sequences(x, op(sequences, repeats, output_size=output_size))
     if layout.dims[dim] in ("bt", "btd") and not isinstance(repeats, Tensor):
         inner = len(layout.value_dims([dim]))
         at = layout.value_dims(range(dim))

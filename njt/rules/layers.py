@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt.boundary import like, rows_of, unwrap, wrap
-from njt.cropping import with_all_rows
 from njt.errors import Unsupported
 from njt.internals import Op
-from njt.operands import align, common_frame
+from njt.operands import align, common_frame, in_rows
 from njt.projection import own_product, suits_own_product
 from njt.routing import function_rule, rule, tensors_in
 from njt.rules.independent import on_last_dims
@@ -41,7 +40,7 @@ def bilinear(op: Op, a: Tensor, b: Tensor, *parameters: Any) -> Tensor:
     frame = common_frame([a, b])
     if frame.columns is not None or not frame.layout.is_dense(-1):
         raise Unsupported("the features are not dense")
-    return wrap(op(*(with_all_rows(align(each, frame), frame) for each in (a, b)), *parameters), frame)
+    return wrap(op(*(in_rows(each, frame) for each in (a, b)), *parameters), frame)
 
 
 @rule("embedding")
@@ -68,11 +67,8 @@ def embedding_bag(
     function: Callable[..., Tensor], ids: JaggedTensor, weight: Tensor, **options: Any
 ) -> Tensor:
     """Each sequence is a bag."""
-    if (
-        not _only_first_is_jagged(ids, weight)
-        or ids._frame.layout.dims != ("b", "t")
-        or options["offsets"] is not None
-    ):
+    plain = _only_first_is_jagged(ids, weight) and ids._frame.layout.dims == ("b", "t")
+    if not plain or options["offsets"] is not None:
         raise NotImplementedError("embedding_bag takes jagged ids of shape (B, T), and then no offsets")
     weights = options["per_sample_weights"]
     weights = weights if weights is None else align(weights, common_frame([ids, weights]))
@@ -112,11 +108,8 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """Along the ragged dim, one convolution runs over all sequences, end to end with their own padding."""
-    if (
-        not _only_first_is_jagged(x, weight, bias)
-        or x._frame.layout.dims != ("b", "d", "t")
-        or stride[0] != 1
-    ):
+    along_rows = _only_first_is_jagged(x, weight, bias) and x._frame.layout.dims == ("b", "d", "t")
+    if not along_rows or stride[0] != 1:
         return on_last_dims(2, op, x, weight, bias, stride, padding, dilation, groups)
     layout, rows, _ = x._frame
     reach = dilation[0] * (weight.shape[-1] - 1)
@@ -125,16 +118,14 @@ def conv1d(
     else:
         before, both = padding[0], 2 * padding[0]
     starts = rows.offsets[:-1] + both * torch.arange(rows.batch, device=rows.device)
-    line = segment_scatter(
-        unwrap(x), starts + before, rows.offsets, rows.rows + both * rows.batch + reach + 1
-    )
+    length = rows.rows + both * rows.batch + reach + 1
+    line = segment_scatter(unwrap(x), starts + before, rows.offsets, length)
     result = F.conv1d(line.t()[None], weight, bias, 1, 0, dilation, groups)[0].t()
     if both != reach:
         if not holds(rows.max_length + both > reach):
             raise RuntimeError("conv1d: the kernel is larger than the padded input")
         total = rows.rows + (both - reach) * rows.batch if both > reach else None
-        rows = rows.resized(
-            (rows.nearest_lengths() + both - reach).clamp(min=0), rows.max_length + both - reach, total
-        )
+        lengths = (rows.nearest_lengths() + both - reach).clamp(min=0)
+        rows = rows.resized(lengths, rows.max_length + both - reach, total)
     values = segment_copy(result, starts, rows.offsets, rows.rows)
     return wrap(values, Frame(layout, rows))

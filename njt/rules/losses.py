@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt.boundary import wrap
-from njt.cropping import with_all_rows
 from njt.errors import Unsupported
 from njt.internals import Op
-from njt.operands import align, common_frame
+from njt.operands import common_frame, in_rows
 from njt.routing import bind, function_rule, rule
 from njt.rules.pointwise import pointwise
 from njt.tensor import JaggedTensor, above_autograd
@@ -72,9 +71,7 @@ def class_loss(op: Op, scores: Tensor, target: Tensor, *args: Any) -> Tensor:
     if frame.columns is not None or not layout.is_dense(1):
         return _over_ragged_classes(op, scores, target, hard, *args)
     classes = layout.value_dim(1)
-    scores, target = (
-        with_all_rows(align(each, frame), frame).movedim(classes, 1) for each in (scores, target)
-    )
+    scores, target = (in_rows(each, frame).movedim(classes, 1) for each in (scores, target))
     loss = op(scores, target.squeeze(1) if hard else target, *args)
     return loss if loss.dim() == 0 else wrap(loss, frame.laid_out(layout.without([1])))
 

@@ -84,9 +84,8 @@ def einsum(op: Op, equation: str, operands: Sequence[Tensor], *, path: Any = Non
         )
     labels = [_labels(term, each.dim() - len(term) + 3) for term, each in zip(terms, operands, strict=True)]
     if not arrow:
-        output = "..." + "".join(
-            sorted(each for each in set(inputs) if each.isalpha() and inputs.count(each) == 1)
-        )
+        lone = (each for each in set(inputs) if each.isalpha() and inputs.count(each) == 1)
+        output = "..." + "".join(sorted(lone))
     kept = _labels(output, max(sum(isinstance(label, int) for label in each) for each in labels))
     if any(len(set(each)) < len(each) for each in labels):
         raise Unsupported("a subscript is repeated in one operand")

@@ -39,11 +39,7 @@ def change_values(x: JaggedTensor, change: Callable[[Tensor], Any], operands: An
         return x
     require_known_views(x, x._values)
     source = None if x._aliases is None else x._aliases.source
-    if (
-        source is not None
-        and source.requires_grad
-        and (internals.view_base(source) is None and source.is_leaf)
-    ):
+    if source is not None and source.requires_grad and source.is_leaf and internals.view_base(source) is None:
         raise RuntimeError(
             "a view of a leaf Variable that requires grad is being used in an in-place operation."
         )

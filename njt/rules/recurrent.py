@@ -16,9 +16,8 @@ aten = torch.ops.aten
 
 
 def _require_order(x: Tensor, batch_first: bool) -> None:
-    if not isinstance(x, JaggedTensor) or x._frame.layout.dims[:2] != (
-        ("b", "t") if batch_first else ("t", "b")
-    ):
+    leading = ("b", "t") if batch_first else ("t", "b")
+    if not isinstance(x, JaggedTensor) or x._frame.layout.dims[:2] != leading:
         raise Unsupported("its batch and ragged dims are not where batch_first says")
 
 

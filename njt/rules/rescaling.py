@@ -14,6 +14,7 @@ from torch import Tensor
 from njt import internals
 from njt.assertions import require
 from njt.boundary import unwrap, wrap_view
+from njt.cropping import after_rows
 from njt.internals import Op
 from njt.routing import last_resort, map_tensors, tensors_in
 from njt.sizes import holds, is_one, surely
@@ -39,7 +40,7 @@ def _lengthened(x: Tensor) -> Tensor:
     own, rows, columns = x._frame
     inner = own.value_dims([own.ragged])
     factor = math.prod(x._values.shape[dim] for dim in inner)
-    values = unwrap(x).movedim(inner, list(range(1, len(inner) + 1))).flatten(0, len(inner))
+    values = after_rows(unwrap(x), inner).flatten(0, len(inner))
     longer = rows.resized(rows.nearest_lengths() * factor, rows.max_length * factor, rows.rows * factor)
     return wrap_view(x, values, Frame(own.replace(own.ragged, "t"), longer, columns))
 

@@ -53,9 +53,8 @@ def _reduce_rows(kind: str, function: Callable[..., Any], x: JaggedTensor, *args
 
 for _kind in ("sum", "mean", "amax", "amin"):
     _shortcut(functools.partial(_reduce_rows, _kind), *_spellings(_kind))
-_shortcut(
-    pointwise.pointwise, *_spellings(_POINTWISE), *(getattr(Tensor, each) for each in _OPERATORS.split())
-)
+_shortcut(pointwise.pointwise, *_spellings(_POINTWISE))
+_shortcut(pointwise.pointwise, *(getattr(Tensor, each) for each in _OPERATORS.split()))
 _shortcut(pointwise.pointwise, F.gelu, torch.dropout)
 _shortcut(pointwise.add, *_spellings("add"), Tensor.__add__, Tensor.__radd__)
 _shortcut(pointwise.mul, *_spellings("mul"), Tensor.__mul__, Tensor.__rmul__)

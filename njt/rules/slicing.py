@@ -48,9 +48,8 @@ def slice_(
         return _slice_batch(x, start, end, step)
     if axes not in ("t", "s"):
         raise Unsupported("a slice of a merged dim would cut through sequences")
-    return noted_as_copy(
-        x, f"the slice {start}:{end}", lambda: _slice_rows(with_rows_along(x, dim), start, end, step)
-    )
+    description = f"the slice {start}:{end}"
+    return noted_as_copy(x, description, lambda: _slice_rows(with_rows_along(x, dim), start, end, step))
 
 
 def _slice_batch(x: JaggedTensor, start: Size, end: Size, step: Size) -> Tensor:
@@ -123,8 +122,8 @@ def _sequence(x: JaggedTensor, i: Size) -> Tensor:
 
 def _as_sequence(rows: Tensor, frame: Frame, i: Size) -> Tensor:
     own, _, columns = frame
-    if columns is not None and own.column is not None:
-        rows = rows.narrow(own.value_dim(own.column), 0, _bounds(columns, i)[1])
+    if columns is not None:
+        rows = rows.narrow(own.stored_column, 0, _bounds(columns, i)[1])
     return rows if own.dims[:2] == ("b", "t") else arranged(rows[None], frame).squeeze(own.batch)
 
 
@@ -135,9 +134,8 @@ def _select_row(x: JaggedTensor, dim: int, index: Size) -> Tensor:
     dense = arranged(chosen[:, None], x._frame).squeeze(dim)
     if columns is None:
         return dense
-    return in_frame(
-        dense, Frame(layout(each.replace("s", "t") for i, each in enumerate(own.dims) if i != dim), columns)
-    )
+    kept = layout(each.replace("s", "t") for i, each in enumerate(own.dims) if i != dim)
+    return in_frame(dense, Frame(kept, columns))
 
 
 @rule("narrow.default")

@@ -11,7 +11,7 @@ from njt.boundary import like, unwrap, wrap, wrap_view
 from njt.errors import Unsupported
 from njt.internals import Op
 from njt.layout import Layout
-from njt.reshaping import can_view, contiguous_strides, is_contiguous, viewed
+from njt.reshaping import can_view, is_contiguous, padded_strides, viewed
 from njt.routing import function_rule, rule, tracked_view
 from njt.sizes import holds, is_one, surely, wrap_dim, wrap_dims
 from njt.structure import Size
@@ -33,9 +33,8 @@ def _reshaped(x: JaggedTensor, values: Tensor, new: Layout) -> JaggedTensor:
     # The padded tensor could merge its axes in another order than the stored one only if it were contiguous.
     reordered = new.merged and not new.axes.startswith("bt")
     claims = _claims_contiguity(x) or (reordered and is_contiguous(values.shape[1:], values.stride()[1:]))
-    return view_of(
-        x, values, new, contiguous_strides(new.shape(x._frame.axis_sizes(values))) if claims else None
-    )
+    frame = x._frame.laid_out(new)
+    return wrap_view(x, values, frame, padded_strides(frame, values) if claims else None)
 
 
 @rule("detach")
@@ -65,9 +64,8 @@ def reshape(op: Op, x: JaggedTensor, shape: Sequence[Size]) -> Tensor:
         return x.view(shape)
     values = unwrap(x).clone(memory_format=torch.contiguous_format)
     new, sizes = viewed(x._frame.layout, x._frame.axis_sizes(values), shape)
-    values = values.view(values.shape[0], *sizes)
-    stride = contiguous_strides(new.shape(x._frame.axis_sizes(values)))
-    return wrap(values, x._frame.laid_out(new), stride)
+    values, frame = values.view(values.shape[0], *sizes), x._frame.laid_out(new)
+    return wrap(values, frame, padded_strides(frame, values))
 
 
 @rule("flatten.using_ints")

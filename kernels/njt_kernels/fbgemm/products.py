@@ -39,9 +39,8 @@ def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
     if not elements.is_integer(values.dtype) or values.itemsize == 8:
         return segment_reduce(rows.enter(values), rows.offsets, "sum")
     sums, limits = segment_reduce(rows.enter(values).long(), rows.offsets, "sum"), torch.iinfo(values.dtype)
-    return checked_entries(sums, limits.min, limits.max, False, op, f"the {values.dtype} sum").to(
-        values.dtype
-    )
+    checked = checked_entries(sums, limits.min, limits.max, False, op, f"the {values.dtype} sum")
+    return checked.to(values.dtype)
 
 
 @composite("(Tensor values, Tensor x_offsets, SymInt max_L) -> (Tensor, Tensor)")

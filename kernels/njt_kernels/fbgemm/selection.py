@@ -48,9 +48,8 @@ def jagged_index_select(
 ) -> list[Tensor]:
     """The values and lengths of the sequences `indices`."""
     op = "jagged_index_select"
-    offsets, values, _ = _select(
-        op, values, None, _offsets_of(op, values, lengths), indices, num_dense_output_rows
-    )
+    offsets = _offsets_of(op, values, lengths)
+    offsets, values, _ = _select(op, values, None, offsets, indices, num_dense_output_rows)
     return [values, offsets.diff().to(lengths.dtype)]
 
 

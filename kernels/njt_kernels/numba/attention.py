@@ -37,9 +37,8 @@ def attention_backward(
     grad: Tensor, out: Tensor, logsumexp: Tensor, bias_grad: bool, q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
     terms, dtype = Terms(*rest), q.dtype
-    if not (
-        _covers(q, k, v, terms) and have_addresses(grad, out, logsumexp) and is_precise(logsumexp, terms)
-    ):
+    covered = _covers(q, k, v, terms) and have_addresses(grad, out, logsumexp)
+    if not (covered and is_precise(logsumexp, terms)):
         return NotImplemented
     grad, out, q, k, v = (unit_stride(x.float()) for x in (grad, out, q, k, v))
     logsumexp = logsumexp.contiguous()

@@ -280,9 +280,8 @@ def forward(begin: int, end: int, plan: np.ndarray, job: Job) -> None:
     for sequence in _sequences(plan, begin, end):
         tiles = -((plan[0, sequence] - plan[0, sequence + 1]) // QUERIES)
         for task in _share(plan, sequence, tiles * job.heads, begin, end):
-            _forward_queries(
-                aligned(scratch), job, _place(job, plan, sequence, task // tiles), task % tiles * QUERIES
-            )
+            at = _place(job, plan, sequence, task // tiles)
+            _forward_queries(aligned(scratch), job, at, task % tiles * QUERIES)
 
 
 @routine
@@ -347,9 +346,8 @@ def _row_dots(to: int, columns: Matrix, rows: Matrix, count: int, width: int, sp
         for lane in range(0, count, LANES):
             total = load(to + lane)
             for line in range(LANES):
-                total = total + load(spare + line * QUERIES + lane) * load(
-                    columns[0] + (at + line) * columns[1] + lane
-                )
+                column = load(columns[0] + (at + line) * columns[1] + lane)
+                total = total + load(spare + line * QUERIES + lane) * column
             store(to + lane, total)
 
 
@@ -375,9 +373,8 @@ def backward(
     scratch = np.empty(_scratch_size(job, longest), np.float32)
     for sequence in range(plan.shape[1] - 1) if job.d_bias else _sequences(plan, begin, end):
         k_start, k_length = plan[1, sequence], plan[1, sequence + 1] - plan[1, sequence]
-        k_heads = (
-            range(begin, end) if job.d_bias else _share(plan, sequence, job.heads // job.group, begin, end)
-        )
+        tasks = job.heads // job.group
+        k_heads = range(begin, end) if job.d_bias else _share(plan, sequence, tasks, begin, end)
         for k_head in k_heads:
             d_keys, free = _carve(aligned(scratch), k_length, job.width)
             d_values, free = _carve(free, k_length, job.v_width)

@@ -72,9 +72,8 @@ def _transpose_square(
         pairs = zip(lines[:half], lines[half:], strict=True)
         lines = [builder.shuffle_vector(*pair, order) for pair in pairs for order in zips]
     for row, line in enumerate(lines):
-        emit.store(
-            emit.pointer(_step(emit, to, INT64(row), to_stride)), builder.fmul(line, emit.splat(factor))
-        )
+        target = emit.pointer(_step(emit, to, INT64(row), to_stride))
+        emit.store(target, builder.fmul(line, emit.splat(factor)))
 
 
 def _product_strip(height: int, vectors: int) -> Any:

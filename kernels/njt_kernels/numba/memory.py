@@ -78,9 +78,8 @@ def clear(typing: Any, target: Any, size: Any) -> Any:
 def _copy_block(typing: Any, target: Any, source: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kind = ir.VectorType(ir.IntType(8), BLOCK).as_pointer()
-        builder.store(
-            builder.load(builder.inttoptr(args[1], kind), align=1), builder.inttoptr(args[0], kind), align=1
-        )
+        to, origin = (builder.inttoptr(each, kind) for each in args)
+        builder.store(builder.load(origin, align=1), to, align=1)
 
     return numba.void(numba.int64, numba.int64), emit
 

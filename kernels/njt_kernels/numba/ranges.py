@@ -16,9 +16,8 @@ def _sums(out: int, lengths: ndarray, zero_first: bool, total_last: bool) -> boo
     sums = pointer(out, lengths)
     if zero_first:
         sums[0] = 0
-    return running_sums(
-        out + zero_first * lengths.itemsize, lengths, lengths[: len(lengths) - 1 + total_last]
-    )
+    summed = lengths if total_last else lengths[:-1]
+    return running_sums(out + zero_first * lengths.itemsize, lengths, summed)
 
 
 def _cumsum(lengths: Tensor, shape: Sequence[int], zero_first: bool, total_last: bool) -> Any:

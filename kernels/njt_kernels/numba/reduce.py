@@ -9,6 +9,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from njt_kernels import elements, metadata
+from njt_kernels.elements import identity
 from njt_kernels.numba import lines, pieces, runtime, simd
 from njt_kernels.numba.lines import inline
 from njt_kernels.numba.matrices import address_of, aligned, keep, whole_vectors
@@ -16,7 +17,6 @@ from njt_kernels.numba.memory import Rows, repeat_row, segment_of, whole_rows
 from njt_kernels.numba.pieces import NARROW, number, rows_in, rows_of, segments_from
 from njt_kernels.numba.runtime import loop
 from njt_kernels.numba.simd import LANES, load, splat, store_some
-from njt_kernels.reference.reduce import identity
 
 _SUM, _MEAN, _AMAX, _AMIN = range(4)
 _IN_VECTORS = {"sum": _SUM, "mean": _MEAN, "amax": _AMAX, "amin": _AMIN}

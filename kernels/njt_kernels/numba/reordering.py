@@ -54,9 +54,8 @@ def _row_ranges(ranges: ndarray, offsets: ndarray, rows: int, reordered: ndarray
 def reorder_batched_ad_lengths(
     lengths: Tensor, requests: Tensor, ads: int, broadcast: bool = False, max_batch_size: int = 0
 ) -> Any:
-    if max_batch_size or not (
-        lengths.dim() == requests.dim() == 1 and runtime.are_indices(lengths, requests)
-    ):
+    flat = lengths.dim() == requests.dim() == 1
+    if max_batch_size or not (flat and runtime.are_indices(lengths, requests)):
         return NotImplemented
     ranges = _sequence_ranges(requests.numpy(), ads, lengths.numel(), broadcast)
     return copy_ranges(lengths, ranges[0], ranges[1], ranges.item(-1)) if ranges.size else NotImplemented

@@ -1,3 +1,5 @@
+"""Running sums in 64 bits. The pieces of a long segment start from the sums of those before them."""
+
 from typing import Any
 
 import numpy as np

@@ -292,9 +292,8 @@ def log(emit: Emitter, x: Any) -> Any:
     series = emit.constant(2 / 9)
     for odd in (7, 5, 3, 1):
         series = emit.fma(series, builder.fmul(ratio, ratio), emit.constant(2 / odd))
-    result = emit.fma(
-        builder.sitofp(power, emit.floats), emit.constant(math.log(2)), builder.fmul(series, ratio)
-    )
+    of_rest = builder.fmul(series, ratio)
+    result = emit.fma(builder.sitofp(power, emit.floats), emit.constant(math.log(2)), of_rest)
     return builder.select(builder.fcmp_ordered(">", x, emit.constant(0)), result, emit.constant(math.nan))
 
 

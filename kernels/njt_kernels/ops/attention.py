@@ -41,9 +41,8 @@ def _check(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
     if not 0 <= terms.dropout <= 1:
         raise ValueError(f"attention: dropout must be between 0 and 1, got {terms.dropout}")
     seed = terms.seed
-    if terms.dropout and (
-        seed is None or (seed.dim(), seed.dtype, seed.device) != (0, torch.int64, q.device)
-    ):
+    has_seed = seed is not None and (seed.dim(), seed.dtype, seed.device) == (0, torch.int64, q.device)
+    if terms.dropout and not has_seed:
         raise ValueError(f"attention: dropout needs a seed, a 0-d int64 tensor on {q.device}")
 
 
@@ -71,9 +70,8 @@ def _check_side(name: str, offsets: Tensor, bound: int, values: Tensor) -> None:
 def _check_bound(name: str, offsets: Tensor, bound: int) -> None:
     longest = metadata.known_longest(offsets)
     if longest is None:
-        internals.assert_on_device(
-            (offsets.diff() <= bound).all(), f"attention: a sequence is longer than {name}"
-        )
+        fits = (offsets.diff() <= bound).all()
+        internals.assert_on_device(fits, f"attention: a sequence is longer than {name}")
     elif longest > bound:
         raise ValueError(f"attention: {name} is {bound}, but the longest sequence has {longest} rows")
 
@@ -188,9 +186,9 @@ def _scores(q: Tensor, terms: Terms) -> int:
     """Like torch's own count, this ignores the window. It is a bound where the host lacks the lengths."""
     sides = terms.q_offsets, terms.k_offsets
     queries, keys = (metadata.known_host_offsets(side) if checks.has_data(side) else None for side in sides)
-    pairs = (
-        q.shape[0] * terms.max_k if queries is None or keys is None else int(np.diff(queries) @ np.diff(keys))
-    )
+    if queries is None or keys is None:
+        return q.shape[0] * terms.max_k * q.shape[1]
+    pairs = int(np.diff(queries) @ np.diff(keys))
     return pairs * q.shape[1]
 
 

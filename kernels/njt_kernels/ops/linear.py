@@ -54,11 +54,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), (for_a, for_b, for_bias) = ctx.saved_tensors, ctx.needs_input_grad[:3]
     grad_a = matrix_product(grad, b.mH, None) if for_a else None
     grad_b = None
-    if for_b:
+    if for_b and ctx.transposed:
         # A weight gets a gradient of its own layout, which autograd need not copy.
-        grad_b = (
-            matrix_product(grad.T, a.conj(), None).T if ctx.transposed else matrix_product(a.mH, grad, None)
-        )
+        grad_b = matrix_product(grad.T, a.conj(), None).T
+    elif for_b:
+        grad_b = matrix_product(a.mH, grad, None)
     return grad_a, grad_b, grad.sum(0) if for_bias else None
 
 

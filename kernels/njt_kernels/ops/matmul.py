@@ -28,9 +28,8 @@ def _check_operands(op: str, x: Tensor, offsets: Tensor, other: Tensor, rank: in
 def _check_matmul(x: Tensor, offsets: Tensor, matrices: Tensor) -> None:
     _check_operands("segment_matmul", x, offsets, matrices, 4, "matrices (B, H, K, M)")
     for size, expected in zip(matrices.shape[:3], (offsets.shape[0] - 1, *x.shape[1:]), strict=True):
-        internals.require(
-            size == expected, "segment_matmul: x (N, H, K) in B sequences needs matrices (B, H, K, M)"
-        )
+        message = "segment_matmul: x (N, H, K) in B sequences needs matrices (B, H, K, M)"
+        internals.require(size == expected, message)
 
 
 @primitive("(Tensor x, Tensor offsets, Tensor matrices) -> Tensor", check=_check_matmul)

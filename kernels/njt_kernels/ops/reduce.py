@@ -39,9 +39,8 @@ def _check_repeat(dense: Tensor, offsets: Tensor, rows: int) -> None:
     if dense.dim() == 0:
         raise ValueError("segment_repeat: dense must have one row for each sequence, got a scalar")
     check_offsets("segment_repeat", offsets, rows, dense.device)
-    internals.require(
-        dense.shape[0] == offsets.shape[0] - 1, "segment_repeat: dense must have one row for each sequence"
-    )
+    message = "segment_repeat: dense must have one row for each sequence"
+    internals.require(dense.shape[0] == offsets.shape[0] - 1, message)
 
 
 @primitive("(Tensor dense, Tensor offsets, SymInt rows) -> Tensor", check=_check_repeat)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from njt_kernels import internals
-from njt_kernels.attention_terms import MIX, PRECISE_LOGSUMEXP, Terms, accumulator, new_outputs, unit_stride
+from njt_kernels.attention_terms import MIX, PRECISE_LOGSUMEXP, Terms, new_outputs, unit_stride
+from njt_kernels.elements import accumulator
 from njt_kernels.reference.attention_blocks import Block, blocks
 
 
@@ -128,9 +129,8 @@ def _mask(block: Block, terms: Terms, dtype: torch.dtype) -> Tensor | None:
             mask = bias.to(dtype)
             shown += [] if queries.real is None else [queries.real[:, None, :, None]]
     for condition in shown:
-        mask = torch.where(
-            condition, torch.zeros((), dtype=dtype, device=device) if mask is None else mask, -math.inf
-        )
+        added = torch.zeros((), dtype=dtype, device=device) if mask is None else mask
+        mask = torch.where(condition, added, -math.inf)
     return mask
 
 
@@ -156,9 +156,8 @@ def _add_bias(d_bias: Tensor, d_scores: Tensor, block: Block, layout: str) -> No
     d_bias = _crop(d_bias, block, layout)
     if layout != "dense":
         span, d_scores = (block.queries, d_scores) if layout == "query" else (block.keys, d_scores.mT)
-        span.add(
-            d_bias, d_scores.sum_to_size(len(d_scores), d_bias.shape[1], d_scores.shape[2], d_bias.shape[2])
-        )
+        shape = len(d_scores), d_bias.shape[1], d_scores.shape[2], d_bias.shape[2]
+        span.add(d_bias, d_scores.sum_to_size(shape))
     elif len(d_bias) == 1:
         d_bias += d_scores.sum_to_size(d_bias.shape)
     else:

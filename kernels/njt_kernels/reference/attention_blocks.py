@@ -64,9 +64,8 @@ class Block(NamedTuple):
 
 def blocks(terms: Terms, heads: int, dense_scores: bool) -> list[Block]:
     """Blocks that cover every query that sees a key. `dense_scores` says that each must be small."""
-    return terms.cached(
-        ("attention blocks", heads, dense_scores), lambda: list(_blocks(terms, heads, dense_scores))
-    )
+    key = "attention blocks", heads, dense_scores
+    return terms.cached(key, lambda: list(_blocks(terms, heads, dense_scores)))
 
 
 def _blocks(terms: Terms, heads: int, dense_scores: bool) -> Iterator[Block]:
@@ -82,9 +81,9 @@ def _blocks(terms: Terms, heads: int, dense_scores: bool) -> Iterator[Block]:
         cuts_right = int(shifts.min()) + right < k_length - 1
         causal = not (dense_scores or cuts_left or (shifts + right).any())
         windowed = (cuts_left or cuts_right) and not causal
-        step = (
-            max(MAX_SCORES // (len(group) * heads * k_length), 16) if dense_scores or windowed else q_length
-        )
+        step = q_length
+        if dense_scores or windowed:
+            step = max(MAX_SCORES // (len(group) * heads * k_length), 16)
         for start in range(0, q_length, step):
             queries = slice(start, min(start + step, q_length))
             keys = slice(max(start + low, 0), min(queries.stop + high, k_length))

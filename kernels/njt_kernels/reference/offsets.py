@@ -9,9 +9,8 @@ from njt_kernels import entries, internals, metadata, owned
 
 def lengths_to_offsets(lengths: Tensor, total: int | None, max_length: int | None) -> Tensor:
     if lengths.is_cpu:
-        return owned.from_host(
-            _host_scan("lengths_to_offsets", lengths.numpy(), total, max_length), lengths.device
-        )
+        host = _host_scan("lengths_to_offsets", lengths.numpy(), total, max_length)
+        return owned.from_host(host, lengths.device)
     return _device_scan("lengths_to_offsets", lengths.long(), total, max_length)
 
 
@@ -41,9 +40,8 @@ def select_offsets(
             chosen = index.numpy().astype(np.int64, copy=False)
             firsts = host[chosen]
             packed = _host_scan("select_offsets", host[1:][chosen] - firsts, total, max_length)
-            return owned.send(torch.from_numpy(firsts), offsets.device), owned.from_host(
-                packed, offsets.device
-            )
+            starts = owned.send(torch.from_numpy(firsts), offsets.device)
+            return starts, owned.from_host(packed, offsets.device)
     index = owned.send(index, offsets.device).long()
     internals.assert_on_device(((index >= 0) & (index < count)).all(), "select_offsets: index out of range")
     starts = offsets[index.clamp(0, count)]

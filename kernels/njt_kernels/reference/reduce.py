@@ -1,18 +1,10 @@
-import math
+"""Reductions as scatters."""
 
 import torch
 from torch import Tensor
 
+from njt_kernels.elements import identity
 from njt_kernels.ops.offsets import cached_row_index
-
-
-def identity(op: str, dtype: torch.dtype) -> float:
-    """What a reduction starts from."""
-    if op not in ("amax", "amin"):
-        return int(op == "prod")
-    if dtype.is_floating_point:
-        return math.inf if op == "amin" else -math.inf
-    return torch.iinfo(dtype).max if op == "amin" else torch.iinfo(dtype).min
 
 
 def _accumulator(values: Tensor, op: str) -> torch.dtype:

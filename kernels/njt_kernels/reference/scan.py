@@ -1,3 +1,5 @@
+"""Running sums in a logarithmic number of passes."""
+
 import torch
 from torch import Tensor
 

@@ -1,3 +1,5 @@
+"""Softmax from reductions and repeats."""
+
 import torch
 from torch import Tensor
 

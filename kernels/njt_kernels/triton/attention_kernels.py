@@ -49,9 +49,8 @@ def attention_kernel(
     if shared & (total != total):
         tl.debug_barrier()
         while begin < end:
-            stop = tl.minimum(
-                tl.maximum(field(spans, begin, OWN_END), begin + 1), tl.minimum(begin + RETRY.OWN, end)
-            )
+            own_end = tl.maximum(field(spans, begin, OWN_END), begin + 1)
+            stop = tl.minimum(own_end, tl.minimum(begin + RETRY.OWN, end))
             PASS(spans, head, begin, stop, q_rows, inputs, buffers, RETRY)
             begin = stop
 

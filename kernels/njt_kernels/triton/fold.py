@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from njt_kernels.reference.reduce import identity
+from njt_kernels.elements import identity
 from njt_kernels.triton.launch import launch
 from njt_kernels.triton.pieces import SIZES, Plan, aligned, assign, split_program, tile_at
 
@@ -56,15 +56,12 @@ def launch_over_slots(
 ) -> None:
     slots, columns = counts.shape[0], min(1 << (width - 1).bit_length(), SLOT_COLUMNS)
     programs = -(-slots // SLOT_GROUP.value) * -(-width // columns)
-    launch(
-        kernel, programs, partials, counts, slots, width, SLOT_TILE // columns, columns, *rest, num_warps=4
-    )
+    tile = SLOT_TILE // columns, columns
+    launch(kernel, programs, partials, counts, slots, width, *tile, *rest, num_warps=4)
 
 
 def start_of(op: str, dtype: torch.dtype) -> float:
     """What stands for an absent row."""
-    if dtype == torch.bool:
-        return int(op == "amin")
     return identity("amax" if op == "softmax" else op, dtype)
 
 

@@ -71,9 +71,8 @@ def _scan(
         before = tl.zeros_like(length)
         if sums is None:
             for earlier in range(tile):
-                before += _lengths(
-                    source, stride, selected, choices, earlier * TILE + lane, lane >= 0, STEPS
-                )[1]
+                others = earlier * TILE + lane
+                before += _lengths(source, stride, selected, choices, others, lane >= 0, STEPS)[1]
         else:
             for first in range(0, tile, TILE):
                 before += tl.load(sums + first + lane, mask=first + lane < tile, other=0)

@@ -1,3 +1,5 @@
+"""One row from each segment, and its adjoint."""
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -87,7 +87,6 @@ def _cumsum(
     work = assign(group, offsets, batch, rows, piece, slots, SEGMENTS)
     before = work.slot + (1 if REVERSE else -1)
     carried = (before >= work.first_slot) & (before < work.first_slot + work.pieces)
-    carry = tl.load(
-        sums + before[:, None, None] * width + column, carried[:, None, None] & (column < width), 0
-    )
+    stored = sums + before[:, None, None] * width + column
+    carry = tl.load(stored, carried[:, None, None] & (column < width), 0)
     _scan(values, stride, out, carry, work.start, work.stop, column, width, ROWS, REVERSE)

@@ -27,9 +27,8 @@ def segment_softmax_backward(grad: Tensor, output: Tensor, offsets: Tensor, log:
         return NotImplemented
     (grad, stride), (output, output_stride) = pieces.as_rows(grad), pieces.as_rows(output)
     plan = pieces.plan(offsets, grad.shape[0], grad, stride, output_stride)
-    totals = fold_slots(
-        *fold_pieces(plan, "sum", grad, stride, None if log else output, output_stride), "sum"
-    )
+    weights = None if log else output
+    totals = fold_slots(*fold_pieces(plan, "sum", grad, stride, weights, output_stride), "sum")
     out = grad.new_empty(grad.shape)
     operands = grad, stride, output, output_stride, totals, out
     launch(
