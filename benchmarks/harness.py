@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import importlib
 import math
+import os
 import platform
 import statistics
 import time
@@ -139,14 +140,15 @@ def fbgemm(device: torch.device) -> Any:
 
 
 def steady_the_heap() -> None:
-    """Have glibc keep what is freed, up to the 32 MB a block that it would after a while by itself.
+    """Start glibc at the thresholds that it reaches in a long run: it maps from 32 MB, and trims from 64 MB.
 
-    Otherwise a contender's time depends on whether the one before it made the heap shrink.
+    Otherwise they rise as the cases go by, and a time depends on what ran before it.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+            ctypes.CDLL(None).mallopt(trim_threshold, 2**26)
 
 
 def measure(case: Case, device: torch.device, seconds: float, kernels_only: bool = False) -> Result:

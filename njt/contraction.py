@@ -13,12 +13,12 @@ from njt.errors import Unsupported
 from njt.layout import layout
 from njt.operands import autocast, in_frame, widened, with_rows_along
 from njt.reshaping import padded_strides
-from njt.scores import mixed, scores
 from njt.sizes import holds, is_one
 from njt.structure import Frame, Ragged, Size
 from njt.tensor import JaggedTensor
 from njt.terms import ROWS, Labels, Term, among, without
 from njt_kernels.ops.padding import pad
+from njt_kernels.ops.pairs import pair_scores, sum_over_keys
 
 # By the label of a merged dim: its axes, and their sizes.
 _Merged = dict[Hashable, tuple[str, list[Size]]]
@@ -151,7 +151,7 @@ def _result(term: Term, x: _Jagged, labels: Labels, rows: Ragged, columns: _Colu
 
 
 def _as_attention(x: _Jagged, y: _Jagged, out: Labels) -> Tensor | None:
-    """`q @ k.mT` and `weights @ v`, for which `_product` would keep a padded copy of y."""
+    """`q @ k.mT` and `weights @ v`, for which `_product` would pad y."""
     if y.columns or y.batch != x.batch or x.ragged in y.labels or not {x.batch, x.ragged} <= set(out):
         return None
     rows, keys, key = x.tensor._frame.rows, y.tensor._frame.rows, y.ragged
@@ -160,17 +160,14 @@ def _as_attention(x: _Jagged, y: _Jagged, out: Labels) -> Tensor | None:
     a_rest, b_rest = without(a.labels[1:], heads), without(b.labels[1:], heads)
     is_scoring = not x.columns and key in without(out, x.labels) and set(a_rest) == set(b_rest)
     if is_scoring and holds(rows.batch == keys.batch):
-        product = scores(a.grouped([ROWS], heads, a_rest), b.grouped([ROWS], heads, a_rest), rows, keys)
+        q, k = a.grouped([ROWS], heads, a_rest), b.grouped([ROWS], heads, a_rest)
+        product = pair_scores(q, k, rows.offsets, keys.offsets, keys.max_length)
         added, sizes, columns = [key], [keys.max_length], {key: keys}
     elif list(x.columns) == a_rest == [key] and key not in out and set(b_rest) <= set(out):
         x.columns[key].joined(keys)
-        weights, values = a.grouped([ROWS], heads, a_rest), b.grouped([ROWS], heads, b_rest)
-        product, added, sizes, columns = (
-            mixed(weights, values, rows, x.columns[key]),
-            b_rest,
-            b.sizes(b_rest),
-            {},
-        )
+        weights, v = a.grouped([ROWS], heads, a_rest), b.grouped([ROWS], heads, b_rest)
+        product = sum_over_keys(weights, v, rows.offsets, keys.offsets, rows.rows)
+        added, sizes, columns = b_rest, b.sizes(b_rest), {}
     else:
         return None
     term = Term(product.reshape(rows.rows, *a.sizes(heads), *sizes), [ROWS, *heads, *added])

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from njt import internals
 from njt.boundary import like, rows_of, unwrap, wrap
-from njt.cropping import fill_absent
+from njt.cropping import fill_absent, zero_absent
 from njt.internals import Op
 from njt.routing import rule
 from njt.rules.independent import along_dims
-from njt.scores import softmax_over_columns
 from njt.sizes import wrap_dim
 from njt.tensor import JaggedTensor
 from njt_kernels.ops.scan import segment_cumsum
@@ -21,13 +20,31 @@ from njt_kernels.ops.softmax import segment_softmax
 aten = torch.ops.aten
 
 
+class _SoftmaxOverColumns(torch.autograd.Function):
+    """Keeps no masked copy of the scores for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, mask: Tensor, dim: int) -> Tensor:
+        # On the CPU these two passes take less time than one of `where`.
+        result = zero_absent(values, mask).add_(torch.where(mask, 0.0, -math.inf)).softmax(dim)
+        ctx.save_for_backward(result, mask)
+        ctx.dim = dim
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        result, mask = ctx.saved_tensors
+        gradient = zero_absent(gradient, mask)
+        return internals.softmax_backward(gradient, result, ctx.dim, result.dtype), None, None
+
+
 @rule("softmax.int log_softmax.int")
 def softmax(op: Op, x: Any, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     layout, rows, _ = frame = x._frame
     dim, log = wrap_dim(dim, layout.ndim), op is aten.log_softmax.int
     if layout.dims[dim] == "s" and not log:
         values = unwrap(x).to(dtype or x.dtype)
-        return wrap(softmax_over_columns(values, frame.column_mask(), layout.value_dim(dim)), frame)
+        return wrap(_SoftmaxOverColumns.apply(values, frame.column_mask(), layout.value_dim(dim)), frame)
     if layout.dims[dim] == "s":
         return like(x, op(fill_absent(unwrap(x), frame, -math.inf), layout.value_dim(dim), dtype))
     if layout.dims[dim] == "d":

@@ -104,7 +104,7 @@ def add_segments(values: Tensor, starts: np.ndarray, offsets: np.ndarray, rows: 
     parts = max(min(out.nbytes // PART, affordable), runtime.threads_for(cost))
     tensors = out.data_ptr(), KINDS[out.dtype], values.data_ptr(), KINDS[values.dtype]
     _scatter(parts, cost, parts, rows, row_shape.numel(), *tensors, starts, offsets)
-    return runtime.narrowed(out, values.dtype)
+    return runtime.converted(out, values.dtype)
 
 
 def _checked_ranges(op: str, starts: Tensor, offsets: Tensor, limit: int) -> tuple[np.ndarray, np.ndarray]:

@@ -34,6 +34,7 @@ _WIDEST = 4 if LANES == 16 else 3
 PANEL = _WIDEST * LANES
 
 routine = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 
 
 def have_addresses(*tensors: Tensor | None) -> bool:
@@ -196,7 +197,7 @@ def gather(to: Matrix, source: Matrix, rows: int, columns: int, kind: Any = np.f
             store(to[0] + row * to[1] + column, vector)
 
 
-@routine
+@inlined
 def pack(to: Matrix, source: int, strides: tuple[int, int], rows: int, columns: int, kind: Any) -> None:
     """Copy a matrix of any strides into a scratch buffer."""
     if strides[1] == 1:

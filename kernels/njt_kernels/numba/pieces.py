@@ -33,9 +33,14 @@ _DTYPES = {
 class Cuts(NamedTuple):
     """Long segments cut into pieces, so that threads can share them. Each other segment is one piece."""
 
-    piece: int  # the least rows in a piece of a cut segment
     offsets: np.ndarray  # cut the rows into pieces
     firsts: np.ndarray  # cut the pieces into segments
+    places: np.ndarray  # a whole piece's segment, or else ~ its slot: its number among the others
+    long: np.ndarray  # the segments that are cut
+    first_slots: np.ndarray  # cut the slots into those
+
+
+NO_PLACES = np.zeros(0, np.int64)
 
 
 def covers(values: Tensor) -> bool:
@@ -62,7 +67,9 @@ def _cut(offsets: np.ndarray, piece: int) -> Cuts:
     counts = np.maximum(np.diff(offsets) // piece, 1)
     firsts = np.concatenate([[0], np.cumsum(counts)])
     starts = np.repeat(offsets[:-1] - firsts[:-1] * piece, counts) + np.arange(firsts[-1]) * piece
-    return Cuts(piece, np.append(starts, offsets[-1]), firsts)
+    long, is_cut = np.flatnonzero(counts > 1), np.repeat(counts > 1, counts)
+    places = np.where(is_cut, -is_cut.cumsum(), np.repeat(np.arange(len(counts)), counts))
+    return Cuts(np.append(starts, offsets[-1]), firsts, places, long, np.append(0, counts[long].cumsum()))
 
 
 def rows_of(values: Tensor) -> np.ndarray:

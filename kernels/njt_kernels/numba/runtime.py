@@ -117,7 +117,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
+def converted(result: Tensor, dtype: torch.dtype) -> Tensor:
     """`result.to(dtype)`, which is slow to find that it has nothing to do."""
     return result if result.dtype is dtype else result.to(dtype)
 

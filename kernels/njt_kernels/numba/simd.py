@@ -17,9 +17,8 @@ from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-_HAS_MASKS = "+avx512bw" in _FEATURES
 # The floats in one register.
-LANES = 16 if _HAS_MASKS else 8
+LANES = 16 if "+avx512f" in _FEATURES else 8
 LOWEST = float(np.finfo(np.float32).min)
 
 _BLOCK = 32
@@ -117,18 +116,16 @@ class Emitter:
         self._access(count, lambda: self.builder.store(value, pointer, align=1), masked)
 
     def _access(self, count: Any, whole: Callable[[], None], masked: Callable[[Any], None]) -> None:
-        """Masks are slow on CPUs that lack them, and cheaper than a branch on the others."""
+        """Whole vectors skip the mask, which is slow before AVX-512, and on AMD when the cache misses."""
         if count is None:
             whole()
-        elif _HAS_MASKS:
-            masked(self.first_lanes(count))
-        else:
-            is_whole = self.builder.icmp_signed(">=", count, INT64(self.lanes))
-            with self.builder.if_else(is_whole, likely=True) as (then, otherwise):
-                with then:
-                    whole()
-                with otherwise:
-                    masked(self.first_lanes(count))
+            return
+        is_whole = self.builder.icmp_signed(">=", count, INT64(self.lanes))
+        with self.builder.if_else(is_whole, likely=True) as (then, otherwise):
+            with then:
+                whole()
+            with otherwise:
+                masked(self.first_lanes(count))
 
     def _masked(self, access: str, vector: Any) -> str:
         return f"llvm.masked.{access}.v{self.lanes}{vector.element.intrinsic_name}.p0"

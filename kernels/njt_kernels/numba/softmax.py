@@ -12,15 +12,14 @@ from torch import Tensor
 
 from njt_kernels import metadata
 from njt_kernels.numba import lines, pieces, runtime, simd
-from njt_kernels.numba.lines import LEAD, inline, plus, routine
-from njt_kernels.numba.matrices import address_of, aligned, keep, whole_vectors
+from njt_kernels.numba.lines import LEAD, Span, folding, plus, visiting
+from njt_kernels.numba.matrices import address_of, aligned, inlined, keep, whole_vectors
 from njt_kernels.numba.pieces import segments_from
 from njt_kernels.numba.simd import LANES, LOWEST, exp, load, load_some, prefetch, splat, store, store_some
 
 # The kind of the elements; the addresses of x, its gradient or 0, the result, the peaks and the sums; the
 # elements in the segment; and whether the softmax is logarithmic.
 _Operands = tuple[Any, int, int, int, int, int, int, bool]
-_NO_SLOTS = np.zeros(0, np.int64)
 
 
 def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Tensor:
@@ -43,22 +42,14 @@ def _run(loop: Any, x: Tensor, grad: Tensor, offsets: Tensor, log: bool) -> Tens
     cuts = pieces.cut_short(offsets, rows, width)
     if cuts is None:
         bounds = metadata.host_offsets(offsets)
-        loop(rows + len(bounds) - 1, cost, *job, bounds, _NO_SLOTS, 0, False)
+        loop(rows + len(bounds) - 1, cost, *job, bounds, pieces.NO_PLACES, 0, False)
     else:
-        slots, firsts = metadata.cached(offsets, ("slots", cuts.piece), lambda: _slots(cuts.firsts))
-        totals = np.zeros((firsts[-1], 2, -(-width // LANES) * LANES), np.float32)
-        place = cuts.offsets, slots, totals.ctypes.data // totals.itemsize
-        loop(rows + len(slots), cost, *job, *place, True)
-        _merge(totals, firsts)
-        loop(rows + len(slots), cost, *job, *place, False)
-    return runtime.narrowed(out, dtype)
-
-
-def _slots(firsts: ndarray) -> tuple[ndarray, ndarray]:
-    """Each piece's slot, or -1 for a whole segment, and the offsets that cut the slots into segments."""
-    counts = np.diff(firsts)
-    is_cut = np.repeat(counts > 1, counts)
-    return np.where(is_cut, is_cut.cumsum() - 1, -1), np.append(0, counts[counts > 1].cumsum())
+        totals = np.zeros((cuts.first_slots[-1], 2, -(-width // LANES) * LANES), np.float32)
+        place = cuts.offsets, cuts.places, totals.ctypes.data // totals.itemsize
+        loop(rows + len(cuts.places), cost, *job, *place, True)
+        _merge(totals, cuts.first_slots)
+        loop(rows + len(cuts.places), cost, *job, *place, False)
+    return runtime.converted(out, dtype)
 
 
 @runtime.jit
@@ -76,14 +67,14 @@ def _merge(totals: ndarray, firsts: ndarray) -> None:
                 own[slot, 0, column], own[slot, 1, column] = peak, total
 
 
-@routine
+@inlined
 def _weight(operands: _Operands, at: int, count: int, column: int, ahead: int) -> Any:
     kind, x, _, out, peaks, _, _, _ = operands
     prefetch(out + ahead, kind)
     return exp(load_some(x + at, count, kind) - load(peaks + column))
 
 
-@routine
+@inlined
 def _write_softmax(operands: _Operands, at: int, count: int, column: int, ahead: int) -> None:
     kind, x, _, out, peaks, scales, size, log = operands
     prefetch(x + ahead + size, kind)
@@ -91,22 +82,26 @@ def _write_softmax(operands: _Operands, at: int, count: int, column: int, ahead:
     store_some(out + at, shifted - scale if log else exp(shifted) * scale, count, kind)
 
 
-@inline
-def _fold_forward(operands: _Operands, span: Any) -> None:
-    # With a finite start, a piece of -inf weighs nothing.
-    lines.fold(lines.read, operands, simd.maximum, LOWEST, span, operands[4])
-    lines.fold(_weight, operands, plus, 0.0, span, operands[5])
+# With a finite start, a piece of -inf weighs nothing.
+_find_peaks, _sum_weights = folding(lines.read, simd.maximum, LOWEST), folding(_weight, plus, 0.0)
+_normalise = visiting(_write_softmax)
 
 
-@inline
-def _write_forward(operands: _Operands, span: Any) -> None:
+@inlined
+def _fold_forward(operands: _Operands, span: Span) -> None:
+    _find_peaks(operands, span, operands[4])
+    _sum_weights(operands, span, operands[5])
+
+
+@inlined
+def _write_forward(operands: _Operands, span: Span) -> None:
     sums, log = operands[5], operands[7]
     for at in range(sums, sums + (LANES if span[3] else span[2]), LANES):
         store(at, simd.log(load(at)) if log else splat(1.0) / load(at))
-    lines.visit(_write_softmax, operands, span)
+    _normalise(operands, span)
 
 
-@routine
+@inlined
 def _share(operands: _Operands, at: int, count: int, column: int, ahead: int) -> Any:
     kind, y, grad, _, _, _, _, log = operands
     prefetch(y + ahead + LEAD, kind)
@@ -115,7 +110,7 @@ def _share(operands: _Operands, at: int, count: int, column: int, ahead: int) ->
     return incoming if log else incoming * load_some(y + at, count, kind)
 
 
-@routine
+@inlined
 def _write_gradient(operands: _Operands, at: int, count: int, column: int, ahead: int) -> None:
     kind, y, grad, out, _, sums, _, log = operands
     prefetch(out + ahead + LEAD, kind)
@@ -124,26 +119,24 @@ def _write_gradient(operands: _Operands, at: int, count: int, column: int, ahead
     store_some(out + at, incoming - exp(output) * total if log else output * (incoming - total), count, kind)
 
 
-@inline
-def _fold_backward(operands: _Operands, span: Any) -> None:
-    lines.fold(_share, operands, plus, 0.0, span, operands[5])
+_sum_shares = folding(_share, plus, 0.0)
 
 
-@inline
-def _write_backward(operands: _Operands, span: Any) -> None:
-    lines.visit(_write_gradient, operands, span)
+@inlined
+def _fold_backward(operands: _Operands, span: Span) -> None:
+    _sum_shares(operands, span, operands[5])
 
 
 def _over_pieces(name: str, fold: Any, write: Any) -> Any:
     """The loop that folds the cut pieces if it is `gathering`, and otherwise writes all."""
 
-    @inline
+    @inlined
     def walk(chosen: range, job: Any, place: Any, scratch: int, packed: bool) -> None:
         kind, x, grad, out, width, log = job
-        offsets, slots, totals, gathering = place
+        offsets, places, totals, gathering = place
         line = whole_vectors(width)
         for piece in chosen:
-            slot = slots[piece] if len(slots) else -1
+            slot = ~places[piece] if len(places) else -1
             peaks = scratch if slot < 0 else totals + 2 * line * slot
             span = offsets[piece] * width, offsets[piece + 1] * width, width, packed
             operands = kind, x, grad, out, peaks, peaks + line, span[1] - span[0], log
@@ -162,12 +155,12 @@ def _over_pieces(name: str, fold: Any, write: Any) -> Any:
         width: int,
         log: bool,
         offsets: ndarray,
-        slots: ndarray,
+        places: ndarray,
         totals: int,
         gathering: bool,
     ) -> None:
         chosen = range(segments_from(offsets, begin), segments_from(offsets, end))
-        job, place = (kind.dtype, x, grad, out, width, log), (offsets, slots, totals, gathering)
+        job, place = (kind.dtype, x, grad, out, width, log), (offsets, places, totals, gathering)
         scratch = np.empty(2 * whole_vectors(width) + LANES, np.float32)
         if LANES % width == 0:
             walk(chosen, job, place, aligned(scratch), True)
@@ -180,4 +173,4 @@ def _over_pieces(name: str, fold: Any, write: Any) -> Any:
 
 
 _forward = _over_pieces("softmax", _fold_forward, _write_forward)
-_backward = _over_pieces("softmax_backward", _fold_backward, _write_backward)
+_backward = _over_pieces("softmax_backward", _fold_backward, visiting(_write_gradient))
