@@ -1,6 +1,9 @@
 import concurrent.futures
 import multiprocessing
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -111,3 +114,17 @@ def test_the_cache_depends_on_the_modules_that_a_loop_calls():
 def test_a_large_output_is_an_ordinary_tensor():
     tensor = runtime.empty((runtime.HUGE_PAGE + 1,), torch.float32).fill_(2)
     assert tensor.resize_(tensor.numel() + 1)[:-1].eq(2).all()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
+def test_the_loops_in_vectors_of_avx2():
+    files = [
+        f"tests/kernels/test_{name}.py" for name in ("attention", "linear", "pairs", "reduce", "softmax")
+    ]
+    environment = {**os.environ, "NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", "not (reference or interpreter)", *files]
+    process = subprocess.run(
+        command, env=environment, capture_output=True, text=True, cwd=Path(__file__).parents[2]
+    )
+    assert process.returncode == 0, process.stdout[-3000:]

@@ -154,6 +154,14 @@ def test_repeat(device, dtype):
         )
 
 
+@pytest.mark.parametrize("size", [0, 1, 2, 3, 4, 8, 16, 32, 64, 128, 700])
+def test_repeat_rows_of_each_size_on_several_threads(tiles, size):
+    tiles("numba.runtime", SERIAL_COST=0)
+    lengths, dense = [*MIXED, 900, 1], torch.randint(256, (len(MIXED) + 2, size), dtype=torch.uint8)
+    found = segment_repeat(dense, offsets_of(lengths), sum(lengths))
+    assert torch.equal(found, dense.repeat_interleave(torch.tensor(lengths), 0))
+
+
 @pytest.mark.parametrize("op", REDUCTIONS)
 def test_reduce_is_sound(op):
     values = sample(9, 2, dtype=torch.float64)

@@ -6,12 +6,13 @@ from torch import Tensor
 
 from njt_kernels import elements, entries, metadata
 from njt_kernels.numba import memory, runtime
+from njt_kernels.numba.matrices import keep
 from njt_kernels.numba.memory import Rows, clear, copy_rows, pointer, segment_of
 from njt_kernels.numba.pieces import SEGMENT_COST
-from njt_kernels.numba.simd import KINDS, apply
+from njt_kernels.numba.simd import KINDS, LANES, apply, load_some, store_some
 
 # Segments of fewer bytes take about as long to skip as to add.
-SHORT_SEGMENT = 1024
+SHORT_SEGMENT = 256
 # This many bytes stay in a core's cache from being cleared to being added to.
 PART = 1 << 17
 
@@ -30,27 +31,37 @@ def _scatter(
     begin: int,
     end: int,
     parts: int,
-    rows: int,
-    width: int,
+    shape: tuple[int, int],
     out: int,
-    out_kind: np.ndarray,
     values: int,
     kind: np.ndarray,
+    wide: np.ndarray,
     starts: np.ndarray,
     offsets: np.ndarray,
 ) -> None:
-    """Each part of the output goes through all segments in order, so sums neither race nor vary."""
-    out_size, size = width * out_kind.itemsize, width * kind.itemsize
+    """Each part of the output goes through all segments in order, so sums neither race nor vary.
+
+    Sums of a `wide` kind are kept in scratch, and then rounded.
+    """
+    (rows, width), rounds = shape, wide.itemsize > kind.itemsize
+    size, sum_size = width * kind.itemsize, width * wide.itemsize
+    scratch = np.empty((rows // parts + 1) * width if rounds else 0, np.float32)
     for part in range(begin, end):
         low, high = rows * part // parts, rows * (part + 1) // parts
-        clear(out + low * out_size, (high - low) * out_size)
+        sums = np.int64(scratch.ctypes.data) if rounds else out + low * size
+        clear(sums, (high - low) * sum_size)
         for segment in range(len(starts)):
             start, length = starts[segment], offsets[segment + 1] - offsets[segment]
             first, last = max(start, low), min(start + length, high)
             if first < last:
-                target, source = out + first * out_size, values + (offsets[segment] + first - start) * size
-                count = (last - first) * width
-                apply(target, out_kind, target, source, kind, False, count, count)
+                target, count = sums + (first - low) * sum_size, (last - first) * width
+                source = values + (offsets[segment] + first - start) * size
+                apply(target, wide, target, source, kind, False, count, count)
+        for at in range(0, (high - low) * width if rounds else 0, LANES):
+            count = (high - low) * width - at
+            vector = load_some(sums // 4 + at, count, np.float32)
+            store_some(out // 2 + low * width + at, vector, count, np.uint16)
+    keep(scratch)
 
 
 @runtime.loop
@@ -97,14 +108,14 @@ def add_segments(values: Tensor, starts: np.ndarray, offsets: np.ndarray, rows: 
     """`segment_scatter` that cuts ranges off at `rows`."""
     if values.dtype not in KINDS:
         return NotImplemented
-    values, row_shape = values.contiguous(), values.shape[1:]
-    out = runtime.empty((rows, *row_shape), elements.accumulator(values.dtype))
-    cost = out.nbytes + 2 * values.nbytes
+    values, row_shape, dtype = values.contiguous(), values.shape[1:], values.dtype
+    out, wide = runtime.empty((rows, *row_shape), dtype), KINDS[elements.accumulator(dtype)]
+    cost = out.nbytes + 2 * values.nbytes + SEGMENT_COST * len(starts)
     affordable = values.nbytes // (SHORT_SEGMENT * max(len(starts), 1))
-    parts = max(min(out.nbytes // PART, affordable), runtime.threads_for(cost))
-    tensors = out.data_ptr(), KINDS[out.dtype], values.data_ptr(), KINDS[values.dtype]
-    _scatter(parts, cost, parts, rows, row_shape.numel(), *tensors, starts, offsets)
-    return runtime.converted(out, values.dtype)
+    parts = max(min(out.numel() * wide.itemsize // PART, affordable), runtime.threads_for(cost))
+    operands = out.data_ptr(), values.data_ptr(), KINDS[dtype], wide
+    _scatter(parts, cost, parts, (rows, row_shape.numel()), *operands, starts, offsets)
+    return out
 
 
 def _checked_ranges(op: str, starts: Tensor, offsets: Tensor, limit: int) -> tuple[np.ndarray, np.ndarray]:

@@ -107,9 +107,12 @@ def visiting(step: Callable[..., None]) -> Any:
             for at in range(top, end, LANES):
                 step(operands, at, end - at, 0, at)
             return
+        whole = width & -LANES
         while top < end:
-            for column in range(0, width, LANES):
-                step(operands, top + column, width - column, column, top + column)
+            for column in range(0, whole, LANES):
+                step(operands, top + column, LANES, column, top + column)
+            if whole < width:
+                step(operands, top + whole, width - whole, whole, top + whole)
             top += width
 
     return visit

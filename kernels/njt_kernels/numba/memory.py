@@ -111,7 +111,7 @@ def copy_rows(target: int, source: int, rows: int, size: int, stride: int, ends:
 
 
 def _tiling(size: int) -> Any:
-    """Fills whole blocks, up to `stop` or just past it, with copies of `size` bytes."""
+    """Fills blocks up to `stop`, or just past it, with copies of `size` bytes. `size` divides `target`."""
 
     @intrinsic
     def tile(typing: Any, target: Any, source: Any, stop: Any) -> Any:
@@ -120,8 +120,10 @@ def _tiling(size: int) -> Any:
             row = builder.load(builder.inttoptr(args[1], row_type.as_pointer()), align=1)
             order = ir.VectorType(ir.IntType(32), BLOCK)([at % size for at in range(BLOCK)])
             block = builder.shuffle_vector(row, row, order)
-            with cgutils.for_range_slice(builder, args[0], args[2], args[0].type(BLOCK)) as (at, _):
-                builder.store(block, builder.inttoptr(at, block_type.as_pointer()), align=1)
+            builder.store(block, builder.inttoptr(args[0], block_type.as_pointer()), align=1)
+            line = builder.and_(builder.add(args[0], args[0].type(BLOCK)), args[0].type(-64))
+            with cgutils.for_range_slice(builder, line, args[2], args[0].type(BLOCK)) as (at, _):
+                builder.store(block, builder.inttoptr(at, block_type.as_pointer()), align=64)
 
         return numba.void(numba.int64, numba.int64, numba.int64), emit
 
@@ -135,10 +137,18 @@ _tile_2, _tile_4, _tile_8, _tile_16, _tile_32, _tile_64 = (_tiling(2 << power) f
 def repeat_row(target: int, source: int, rows: int, size: int, ends: tuple[int, int]) -> None:
     """`copy_rows` of one row, `rows` times."""
     stop = target + rows * size
-    if stop + BLOCK > ends[0] or size & (size - 1) or not 2 <= size <= 64:
-        for row in range(rows):
-            _copy_run(target + row * size, source, size, ends)
-    elif size == 2:
+    tiled = min(stop, ends[0] - BLOCK)
+    if size > 1 and 64 % size == 0 and target < tiled:
+        _tile(target, source, size, tiled)
+        target = tiled
+    while target < stop:
+        _copy_run(target, source, size, ends)
+        target += size
+
+
+@register_jitable(forceinline=True)
+def _tile(target: int, source: int, size: int, stop: int) -> None:
+    if size == 2:
         _tile_2(target, source, stop)
     elif size == 4:
         _tile_4(target, source, stop)
