@@ -118,20 +118,20 @@ class Batch:
         return case
 
     def in_torch(self, function: Callable[..., Any], *args: Any) -> dict[str, harness.Call]:
-        """`function(*args)` as a peer: eagerly, and compiled where a GPU target asks for the fastest."""
-        peers = {"torch": function}
-        if self.values.is_cuda and self.skewed_or_narrow:
-            peers["compiled torch"] = _compiled(function)
-        return {name: functools.partial(peer, *args) for name, peer in peers.items()}
+        """`function(*args)` as peers."""
+        return {name: functools.partial(peer, *args) for name, peer in self._forms(function).items()}
 
     def by_scatters(self, function: Callable[..., Tensor], *args: Any) -> dict[str, Any]:
         """`function(values, each row's sequence, B, *args)` as peers of `fold_case`."""
-        peers = {"scatter": function, "compiled scatter": self.values.is_cuda and _compiled(function)}
         return {
-            name: lambda values, peer=peer: peer(values, self.sequence, self.size, *args)
-            for name, peer in peers.items()
-            if peer
+            f"scatters in {name}": lambda values, peer=peer: peer(values, self.sequence, self.size, *args)
+            for name, peer in self._forms(function).items()
         }
+
+    def _forms(self, function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+        """Eager, and compiled where a GPU target asks for the fastest. Compiling all would take too long."""
+        compiles = self.values.is_cuda and self.skewed_or_narrow
+        return {"torch": function} | ({"compiled torch": _compiled(function)} if compiles else {})
 
     def in_fbgemm(self, call: Callable[[Any], Any]) -> dict[str, harness.Call]:
         ops = harness.fbgemm(self.device)

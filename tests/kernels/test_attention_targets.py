@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -39,3 +41,17 @@ def test_no_size_of_the_batch_recompiles_a_learned_bias_with_dropout(target):
 
     reports = passes(target, *map(case, CHANGING_BATCHES))
     assert len({report.key for report in reports}) == 4
+
+
+@only_hopper
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [32, 64, 128, 256])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_no_common_variant_spills(target, dtype, width):
+    if dtype == torch.float32 and width == 256:
+        pytest.skip("three TF32 products of this width spill at any tiling")
+    case = functools.partial(Case, CPU, dtype=dtype, widths=(width, width), heads=(4, 4))
+    cases = [case(), case(heads=(8, 2)), case(dropout=0.1), case(bias=torch.ones(6, 1, 21, 21).bool())]
+    if dtype == torch.bfloat16:
+        cases.append(case(dropout=0.1, bias=torch.zeros(1, 4, 21, 21, dtype=dtype, requires_grad=True)))
+    assert len({report.key for report in passes(target, *cases)}) > 3 * len(cases)

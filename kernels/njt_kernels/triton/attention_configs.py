@@ -18,17 +18,23 @@ class Tiling(NamedTuple):
 
 
 _PASSES = ("forward", "backward_queries", "backward_keys")
-# A tiling for each pass, by the size of an element and the padded width. Both tables follow the
+# A tiling for each pass, by the size of an element and the padded width. The tables follow the
 # compiler's reports of registers and shared memory, and no timing.
 _HOPPER = {
     (2, 32): ((64, 64, 4, 2), (64, 64, 4, 2), (64, 32, 4, 2)),
     (2, 64): ((64, 64, 4, 2), (64, 32, 4, 3), (64, 32, 4, 2)),
-    (2, 128): ((64, 32, 4, 3), (64, 32, 4, 2), (64, 16, 4, 2)),
-    (2, 256): ((64, 32, 4, 2), (32, 32, 8, 2), (32, 16, 8, 2)),
+    (2, 128): ((64, 32, 4, 3), (64, 32, 4, 2), (64, 16, 4, 1)),
+    (2, 256): ((64, 32, 8, 2), (32, 32, 8, 2), (32, 16, 8, 2)),
     (4, 32): ((64, 32, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)),
-    (4, 64): ((64, 32, 4, 2), (64, 16, 4, 2), (64, 16, 4, 2)),
-    (4, 128): ((32, 16, 4, 2), (32, 16, 4, 2), (16, 16, 4, 1)),
-    (4, 256): ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
+    (4, 64): ((64, 32, 4, 2), (64, 16, 4, 2), (64, 16, 4, 1)),
+    (4, 128): ((16, 16, 4, 1), (16, 16, 8, 1), (16, 16, 4, 1)),
+    (4, 256): ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+}
+# A bias entry or a dropout draw for each score takes registers.
+_HOPPER_CROWDED = _HOPPER | {
+    (2, 128): ((64, 16, 4, 2), (64, 16, 4, 2), (64, 16, 4, 2)),
+    (2, 256): ((64, 32, 8, 2), (32, 16, 4, 2), (32, 16, 8, 2)),
+    (4, 64): ((64, 16, 4, 2), (32, 16, 8, 2), (32, 16, 4, 2)),
 }
 # These fit the 64 KiB of shared memory on AMD, and 99 KiB on NVIDIA.
 _PORTABLE = {
@@ -86,11 +92,11 @@ def tiling(run: str, variant: Variant, itemsize: int, device: torch.device) -> T
     """One tiling for all lengths, so that no batch causes a new compilation."""
     if FORCED:
         return Tiling(*FORCED)
-    table = _HOPPER if _architecture(device) == 90 else _PORTABLE
+    crowded = variant.dropout or (variant.bias and not variant.bias_per_key)
+    table = (_HOPPER_CROWDED if crowded else _HOPPER) if _architecture(device) == 90 else _PORTABLE
     width = max(32, 1 << (max(variant.width, variant.v_width) - 1).bit_length())
     own, other, warps, stages = table[itemsize, width][_PASSES.index(run)]
-    # A bias entry or a dropout draw for each score takes registers.
-    if variant.dropout or (variant.bias and not variant.bias_per_key):
+    if crowded:
         other = min(other, 32 if run == "forward" else 16)
     return Tiling(own, other, warps, stages)
 
