@@ -22,11 +22,8 @@ def suits_own_product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool
         for each in (rows, weight, bias)
         if each is not None
     )
-    return (
-        plain
-        and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_exporting())
-        and linear.is_faster()
-    )
+    left_to_torch = torch.is_autocast_enabled("cpu") or torch.compiler.is_exporting()
+    return plain and not left_to_torch and linear.is_faster()
 
 
 def own_product(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:

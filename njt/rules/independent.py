@@ -216,10 +216,3 @@ def diagonal(op: Op, *args: Any, **kwargs: Any) -> Tensor:
         return noted_as_copy(x, "diagonal()", lambda: by_length(op, given, dims))
     values = torch.diagonal(unwrap(x), given["offset"], *layout.value_dims(dims))
     return wrap_view(x, values, x._frame.laid_out(layout.without(dims).insert(layout.ndim - 2)))
-
-
-@rule("renorm")
-def renorm(op: Op, x: JaggedTensor, p: Any, dim: int, max_norm: Any) -> Tensor:
-    others = [each for each in range(x.dim()) if each not in wrap_dims(dim, x.dim())]
-    norm = torch.linalg.vector_norm(x, p, others, keepdim=True)
-    return x * torch.where(norm > max_norm, max_norm / (norm + 1e-7), 1)

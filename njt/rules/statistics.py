@@ -10,6 +10,7 @@ from njt.internals import Op
 from njt.reducing import count, reduce, reduction
 from njt.routing import bind, rule
 from njt.rules.reductions import in_full_precision, mean
+from njt.sizes import wrap_dims
 from njt.tensor import JaggedTensor
 
 
@@ -86,3 +87,10 @@ def linalg_norm(op: Op, *args: Any, **kwargs: Any) -> Tensor:
 @rule("dist")
 def dist(op: Op, a: Tensor, b: Tensor, p: float = 2) -> Tensor:
     return torch.linalg.vector_norm(a - b, p)
+
+
+@rule("renorm")
+def renorm(op: Op, x: JaggedTensor, p: Any, dim: int, max_norm: Any) -> Tensor:
+    others = [each for each in range(x.dim()) if each not in wrap_dims(dim, x.dim())]
+    norm = torch.linalg.vector_norm(x, p, others, keepdim=True)
+    return x * torch.where(norm > max_norm, max_norm / (norm + 1e-7), 1)

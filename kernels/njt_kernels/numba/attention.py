@@ -9,7 +9,7 @@ from torch import Tensor
 from njt_kernels import metadata
 from njt_kernels.attention_terms import BiasSteps, Terms, bias_steps, unit_stride
 from njt_kernels.numba import attention_loops as loops
-from njt_kernels.numba.matrices import address_of, have_addresses
+from njt_kernels.numba.routines import address_of, have_addresses
 from njt_kernels.numba.runtime import empty
 from njt_kernels.reference.attention import is_precise
 

@@ -9,21 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from njt_kernels.attention_terms import MIX, BiasSteps
-from njt_kernels.numba.matrices import (
-    SLACK,
-    Matrix,
-    aligned,
-    fill,
-    gather,
-    product,
-    routine,
-    transpose,
-    whole_vectors,
-    write_row,
-)
+from njt_kernels.numba.emitter import LANES
+from njt_kernels.numba.matrices import SLACK, Matrix, fill, gather, product, transpose, write_row
+from njt_kernels.numba.routines import aligned, routine, whole_vectors
 from njt_kernels.numba.runtime import loop
 from njt_kernels.numba.simd import (
-    LANES,
     LOWEST,
     byte,
     exp,

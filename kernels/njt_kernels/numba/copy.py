@@ -6,10 +6,11 @@ from torch import Tensor
 
 from njt_kernels import elements, entries, metadata
 from njt_kernels.numba import memory, runtime
-from njt_kernels.numba.matrices import keep
+from njt_kernels.numba.emitter import LANES
 from njt_kernels.numba.memory import Rows, clear, copy_rows, pointer, segment_of
 from njt_kernels.numba.pieces import SEGMENT_COST
-from njt_kernels.numba.simd import KINDS, LANES, apply, load_some, store_some
+from njt_kernels.numba.routines import keep
+from njt_kernels.numba.simd import KINDS, apply, load_some, store_some
 
 # Segments of fewer bytes take about as long to skip as to add.
 SHORT_SEGMENT = 256

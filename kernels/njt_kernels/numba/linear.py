@@ -5,18 +5,10 @@ import torch
 from torch import Tensor
 
 from njt_kernels.numba import runtime
-from njt_kernels.numba.matrices import (
-    PANEL,
-    address_of,
-    aligned,
-    have_addresses,
-    keep,
-    pack,
-    panel_product,
-    routine,
-    whole_vectors,
-)
-from njt_kernels.numba.simd import LANES, load_some, store_some
+from njt_kernels.numba.emitter import LANES
+from njt_kernels.numba.matrices import PANEL, pack, panel_product
+from njt_kernels.numba.routines import address_of, aligned, have_addresses, keep, routine, whole_vectors
+from njt_kernels.numba.simd import load_some, store_some
 
 # The rows and the depth of the block of the first matrix that stays in a core's own cache.
 ROWS = 96

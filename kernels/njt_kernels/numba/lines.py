@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from njt_kernels.numba.matrices import address_of, inlined
-from njt_kernels.numba.simd import KINDS, LANES, first_of, load, load_some, prefetch, splat, store, swapped
+from njt_kernels.numba.emitter import LANES
+from njt_kernels.numba.routines import address_of, inlined
+from njt_kernels.numba.simd import KINDS, first_of, load, load_some, prefetch, splat, store, swapped
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Rows that are folded in a register.

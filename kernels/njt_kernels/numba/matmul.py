@@ -9,23 +9,14 @@ from torch import Tensor
 
 from njt_kernels import metadata
 from njt_kernels.numba import pieces, runtime
-from njt_kernels.numba.matrices import (
-    SLACK,
-    Matrix,
-    address_of,
-    aligned,
-    have_addresses,
-    inlined,
-    pack,
-    product,
-    routine,
-    whole_vectors,
-)
+from njt_kernels.numba.emitter import LANES
+from njt_kernels.numba.matrices import SLACK, Matrix, pack, product
 from njt_kernels.numba.memory import segment_of
 from njt_kernels.numba.pieces import segments_from
 from njt_kernels.numba.reduce import fold
+from njt_kernels.numba.routines import address_of, aligned, have_addresses, inlined, routine, whole_vectors
 from njt_kernels.numba.runtime import loop
-from njt_kernels.numba.simd import KINDS, LANES
+from njt_kernels.numba.simd import KINDS
 
 # The terms of a sum, and the columns, that are packed at a time, to stay in a core's own cache.
 DEPTH = 256

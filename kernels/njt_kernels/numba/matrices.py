@@ -8,23 +8,10 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import cgutils
-from torch import Tensor
 
-from njt_kernels.numba.simd import (
-    INT,
-    INT64,
-    KIND,
-    LANES,
-    Emitter,
-    floats,
-    instruction,
-    load,
-    load_one,
-    load_some,
-    splat,
-    store,
-    store_some,
-)
+from njt_kernels.numba.emitter import INT, INT64, KIND, LANES, Emitter, instruction
+from njt_kernels.numba.routines import inlined, routine
+from njt_kernels.numba.simd import floats, load, load_one, load_some, splat, store, store_some
 
 Matrix = tuple[int, int]
 
@@ -32,19 +19,6 @@ SLACK = LANES
 # The widest strip whose sums stay in registers.
 _WIDEST = 4 if LANES == 16 else 3
 PANEL = _WIDEST * LANES
-
-routine = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
-
-
-def have_addresses(*tensors: Tensor | None) -> bool:
-    """False if one starts in mid-element, as a view of a byte buffer may."""
-    return not any(tensor is not None and tensor.data_ptr() % tensor.itemsize for tensor in tensors)
-
-
-def address_of(tensor: Tensor) -> int:
-    """The caller must keep the tensor alive."""
-    return tensor.data_ptr() // tensor.itemsize
 
 
 def _step(emit: Emitter, address: Any, count: Any, stride: Any) -> Any:
@@ -128,23 +102,6 @@ def _put(emit: Emitter, sums: list[list[Any]], rows: list[Any], columns: Any, ad
 _strip_1, _strip_2, _strip_3, _strip_4 = map(_product_strip, (8, 4, 4, 4), (1, 2, 3, 4))
 # It fills the registers, and wastes more on a last strip.
 _tall_strip = _product_strip(6, _WIDEST)
-
-
-@routine
-def whole_vectors(count: int) -> int:
-    return (count + LANES - 1) & -LANES
-
-
-@routine
-def aligned(scratch: np.ndarray) -> int:
-    """The first address of a whole vector. Call it inside the loop that uses the buffer, or see `keep`."""
-    return whole_vectors(np.int64(scratch.ctypes.data) >> 2)
-
-
-@routine
-def keep(scratch: np.ndarray) -> None:
-    """Numba frees an array after its last mention, though its address may still be in use."""
-    scratch[:1] = 0
 
 
 @routine

@@ -7,8 +7,8 @@ from torch import Tensor
 from njt_kernels import metadata
 from njt_kernels.numba import matmul, runtime
 from njt_kernels.numba.matmul import Operand, head_of, multiply, transposed
-from njt_kernels.numba.matrices import address_of, aligned
 from njt_kernels.numba.memory import clear, segment_of
+from njt_kernels.numba.routines import address_of, aligned
 from njt_kernels.numba.simd import KINDS
 
 _SCORES, _OVER_KEYS, _OVER_QUERIES = range(3)

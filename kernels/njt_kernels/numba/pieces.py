@@ -9,8 +9,8 @@ from numba.extending import overload
 from torch import Tensor
 
 from njt_kernels import metadata
+from njt_kernels.numba.emitter import LANES
 from njt_kernels.numba.runtime import array
-from njt_kernels.numba.simd import LANES
 
 # Pieces hold at least PIECE elements, and grow so that there are about PIECES of them.
 PIECE = 1 << 16

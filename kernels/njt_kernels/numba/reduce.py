@@ -11,12 +11,13 @@ from torch import Tensor
 from njt_kernels import elements, metadata
 from njt_kernels.elements import identity
 from njt_kernels.numba import lines, pieces, runtime, simd
+from njt_kernels.numba.emitter import LANES
 from njt_kernels.numba.lines import folding
-from njt_kernels.numba.matrices import address_of, aligned, inlined, keep, whole_vectors
 from njt_kernels.numba.memory import Rows, repeat_row, segment_of, whole_rows
 from njt_kernels.numba.pieces import NARROW, number, rows_in, rows_of, segments_from
+from njt_kernels.numba.routines import address_of, aligned, inlined, keep, whole_vectors
 from njt_kernels.numba.runtime import loop
-from njt_kernels.numba.simd import LANES, load, splat, store_some
+from njt_kernels.numba.simd import load, splat, store_some
 
 _SUM, _MEAN, _AMAX, _AMIN = range(4)
 _IN_VECTORS = {"sum": _SUM, "mean": _MEAN, "amax": _AMAX, "amin": _AMIN}

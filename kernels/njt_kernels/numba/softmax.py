@@ -4,7 +4,7 @@ Its *totals* are two lines: the peaks, and the sums of `exp(x - peak)`. For a gr
 the sums are its own. A long segment is cut into pieces, whose totals a first run leaves in slots.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -12,14 +12,24 @@ from torch import Tensor
 
 from njt_kernels import metadata
 from njt_kernels.numba import lines, pieces, runtime, simd
+from njt_kernels.numba.emitter import LANES
 from njt_kernels.numba.lines import LEAD, Span, folding, plus, visiting
-from njt_kernels.numba.matrices import address_of, aligned, inlined, keep, whole_vectors
 from njt_kernels.numba.pieces import segments_from
-from njt_kernels.numba.simd import LANES, LOWEST, exp, load, load_some, prefetch, splat, store, store_some
+from njt_kernels.numba.routines import address_of, aligned, inlined, keep, whole_vectors
+from njt_kernels.numba.simd import LOWEST, exp, load, load_some, prefetch, splat, store, store_some
 
-# The kind of the elements; the addresses of x, its gradient or 0, the result, the peaks and the sums; the
-# elements in the segment; and whether the softmax is logarithmic.
-_Operands = tuple[Any, int, int, int, int, int, int, bool]
+
+class _Piece(NamedTuple):
+    """The addresses of the tensors and of the two lines of totals. x is the softmax where it has a `grad`."""
+
+    kind: Any
+    x: int
+    grad: int
+    out: int
+    peaks: int
+    sums: int
+    size: int
+    log: bool
 
 
 def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Tensor:
@@ -68,63 +78,58 @@ def _merge(totals: ndarray, firsts: ndarray) -> None:
 
 
 @inlined
-def _weight(operands: _Operands, at: int, count: int, column: int, ahead: int) -> Any:
-    kind, x, _, out, peaks, _, _, _ = operands
-    prefetch(out + ahead, kind)
-    return exp(load_some(x + at, count, kind) - load(peaks + column))
+def _weight(piece: _Piece, at: int, count: int, column: int, ahead: int) -> Any:
+    prefetch(piece.out + ahead, piece.kind)
+    return exp(load_some(piece.x + at, count, piece.kind) - load(piece.peaks + column))
 
 
 @inlined
-def _write_softmax(operands: _Operands, at: int, count: int, column: int, ahead: int) -> None:
-    kind, x, _, out, peaks, scales, size, log = operands
-    prefetch(x + ahead + size, kind)
-    shifted, scale = load_some(x + at, count, kind) - load(peaks + column), load(scales + column)
-    store_some(out + at, shifted - scale if log else exp(shifted) * scale, count, kind)
+def _write_softmax(piece: _Piece, at: int, count: int, column: int, ahead: int) -> None:
+    prefetch(piece.x + ahead + piece.size, piece.kind)
+    shifted = load_some(piece.x + at, count, piece.kind) - load(piece.peaks + column)
+    scale = load(piece.sums + column)
+    store_some(piece.out + at, shifted - scale if piece.log else exp(shifted) * scale, count, piece.kind)
+
+
+@inlined
+def _share(piece: _Piece, at: int, count: int, column: int, ahead: int) -> Any:
+    prefetch(piece.x + ahead + LEAD, piece.kind)
+    prefetch(piece.grad + ahead + LEAD, piece.kind)
+    grad = load_some(piece.grad + at, count, piece.kind)
+    return grad if piece.log else grad * load_some(piece.x + at, count, piece.kind)
+
+
+@inlined
+def _write_gradient(piece: _Piece, at: int, count: int, column: int, ahead: int) -> None:
+    prefetch(piece.out + ahead + LEAD, piece.kind)
+    y, grad = load_some(piece.x + at, count, piece.kind), load_some(piece.grad + at, count, piece.kind)
+    total = load(piece.sums + column)
+    store_some(piece.out + at, grad - exp(y) * total if piece.log else y * (grad - total), count, piece.kind)
 
 
 # With a finite start, a piece of -inf weighs nothing.
-_find_peaks, _sum_weights = folding(lines.read, simd.maximum, LOWEST), folding(_weight, plus, 0.0)
+_find_peaks = folding(lines.read, simd.maximum, LOWEST)
+_sum_weights, _sum_shares = folding(_weight, plus, 0.0), folding(_share, plus, 0.0)
 _normalise = visiting(_write_softmax)
 
 
 @inlined
-def _fold_forward(operands: _Operands, span: Span) -> None:
-    _find_peaks(operands, span, operands[4])
-    _sum_weights(operands, span, operands[5])
+def _fold_forward(piece: _Piece, span: Span) -> None:
+    _find_peaks(piece, span, piece.peaks)
+    _sum_weights(piece, span, piece.sums)
 
 
 @inlined
-def _write_forward(operands: _Operands, span: Span) -> None:
-    sums, log = operands[5], operands[7]
-    for at in range(sums, sums + (LANES if span[3] else span[2]), LANES):
-        store(at, simd.log(load(at)) if log else splat(1.0) / load(at))
-    _normalise(operands, span)
+def _write_forward(piece: _Piece, span: Span) -> None:
+    _, _, width, packed = span
+    for at in range(piece.sums, piece.sums + (LANES if packed else width), LANES):
+        store(at, simd.log(load(at)) if piece.log else splat(1.0) / load(at))
+    _normalise(piece, span)
 
 
 @inlined
-def _share(operands: _Operands, at: int, count: int, column: int, ahead: int) -> Any:
-    kind, y, grad, _, _, _, _, log = operands
-    prefetch(y + ahead + LEAD, kind)
-    prefetch(grad + ahead + LEAD, kind)
-    incoming = load_some(grad + at, count, kind)
-    return incoming if log else incoming * load_some(y + at, count, kind)
-
-
-@inlined
-def _write_gradient(operands: _Operands, at: int, count: int, column: int, ahead: int) -> None:
-    kind, y, grad, out, _, sums, _, log = operands
-    prefetch(out + ahead + LEAD, kind)
-    output, incoming = load_some(y + at, count, kind), load_some(grad + at, count, kind)
-    total = load(sums + column)
-    store_some(out + at, incoming - exp(output) * total if log else output * (incoming - total), count, kind)
-
-
-_sum_shares = folding(_share, plus, 0.0)
-
-
-@inlined
-def _fold_backward(operands: _Operands, span: Span) -> None:
-    _sum_shares(operands, span, operands[5])
+def _fold_backward(piece: _Piece, span: Span) -> None:
+    _sum_shares(piece, span, piece.sums)
 
 
 def _over_pieces(name: str, fold: Any, write: Any) -> Any:
@@ -135,15 +140,15 @@ def _over_pieces(name: str, fold: Any, write: Any) -> Any:
         kind, x, grad, out, width, log = job
         offsets, places, totals, gathering = place
         line = whole_vectors(width)
-        for piece in chosen:
-            slot = ~places[piece] if len(places) else -1
+        for number in chosen:
+            slot = ~places[number] if len(places) else -1
             peaks = scratch if slot < 0 else totals + 2 * line * slot
-            span = offsets[piece] * width, offsets[piece + 1] * width, width, packed
-            operands = kind, x, grad, out, peaks, peaks + line, span[1] - span[0], log
+            begin, end = offsets[number] * width, offsets[number + 1] * width
+            piece = _Piece(kind, x, grad, out, peaks, peaks + line, end - begin, log)
             if gathering == (slot >= 0):
-                fold(operands, span)
+                fold(piece, (begin, end, width, packed))
             if not gathering:
-                write(operands, span)
+                write(piece, (begin, end, width, packed))
 
     def body(
         begin: int,
