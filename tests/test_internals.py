@@ -90,7 +90,7 @@ def test_only_plain_calls_skip_the_dispatcher():
     with torch.inference_mode():
         assert not needs_dispatcher(plain)
     zeros_with_no_memory = torch._efficientzerotensor(2)
-    for each in (torch.ones(2, requires_grad=True), torch.ones(2, device="meta"), zeros_with_no_memory, [1]):
+    for each in (torch.ones(2, requires_grad=True), torch.ones(2, device="meta"), zeros_with_no_memory, [1j]):
         assert needs_dispatcher((*plain, each))
 
 

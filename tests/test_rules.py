@@ -436,3 +436,9 @@ def test_every_rule_names_an_op():
         namespace, _, rest = name.rpartition("::")
         op, _, overload = rest.partition(".")
         assert hasattr(getattr(getattr(torch.ops, namespace or "aten"), op), overload or "overloads"), name
+
+
+def test_assigning_rows_that_a_mask_chose_from_the_padding_names_the_cause():
+    ids, chosen = JaggedTensor([[1], [1, 2, 3]]), torch.ones(2, 3, dtype=torch.bool)
+    with pytest.raises(ValueError, match="selects 4 real rows, but 6 were given"):
+        ids[chosen] = torch.zeros(2, 3, dtype=torch.int64)[chosen]

@@ -55,7 +55,7 @@ def _check_entries(op: str, offsets: Tensor, rows: int) -> None:
 
 def check_host_offsets(op: str, offsets: np.ndarray, rows: int | None) -> None:
     """Raise, naming the entry at fault, unless `offsets` rise from 0 to `rows`."""
-    if offsets[0] != 0:
+    if offsets.item(0) != 0:
         raise ValueError(f"{op}: offsets must start at 0, but offsets[0] is {offsets[0]}")
     falls = offsets[1:] < offsets[:-1]
     if np.count_nonzero(falls):
@@ -63,7 +63,7 @@ def check_host_offsets(op: str, offsets: np.ndarray, rows: int | None) -> None:
         raise ValueError(
             f"{op}: offsets must not decrease, but offsets[{at}] is {offsets[at]}, after {offsets[at - 1]}"
         )
-    if rows is not None and offsets[-1] != rows:
+    if rows is not None and offsets.item(-1) != rows:
         raise ValueError(
             f"{op}: the sequences hold {offsets[-1]} rows in all (offsets[{len(offsets) - 1}]), "
             f"but there are {rows} rows of values"

@@ -64,7 +64,7 @@ def needs_dispatcher(args: Iterable[Any]) -> bool:
                 continue
             if not _is_plain(_C._dispatch_keys(each)) or (each.requires_grad and torch.is_grad_enabled()):
                 return True
-        elif kind not in _PARSED:
+        elif kind not in _PARSED and (kind is not list or needs_dispatcher(each)):
             return True
     return forward_ad._current_level >= 0 or _C._autograd._profiler_enabled()
 

@@ -14,8 +14,9 @@ from njt.operands import align, common_frame, in_rows
 from njt.routing import function_rule, located, rule
 from njt.rules.mutation import change_values, refuse_dense_target
 from njt.rules.slicing import along
-from njt.sizes import wrap_dim
+from njt.sizes import is_one, wrap_dim
 from njt.tensor import JaggedTensor, above_autograd, make
+from njt_kernels.internals import require
 
 aten = torch.ops.aten
 Read = Callable[[Any], Tensor]
@@ -31,6 +32,12 @@ def _targets(x: Tensor, read: Read, source: Any) -> tuple[Tensor, Any]:
     if not isinstance(where, JaggedTensor):
         if isinstance(source, JaggedTensor):
             raise Unsupported("it would write a JaggedTensor to a selection that is dense")
+        if isinstance(source, Tensor) and source.dim() == where.dim() > 0:
+            message = (
+                f"the index selects {where.shape[0]} real rows, but {source.shape[0]} were given. "
+                "If a dense mask chose them, it must leave out the padding, as mask & x.mask() does."
+            )
+            require(is_one(source.shape[0]) or source.shape[0] == where.shape[0], message)
         return where.flatten(), source.expand(where.shape).flatten() if isinstance(source, Tensor) else source
     frame = common_frame([where, source])
     places = align(where, frame)

@@ -95,7 +95,7 @@ def window(op: str, offsets: Tensor, total: int, device: torch.device, movable: 
     """
     check_level(op, offsets)
     host = known_entries(offsets)
-    is_whole = not movable if host is None else host[0] == 0 and host[-1] == total
+    is_whole = not movable if host is None else host.item(0) == 0 and host.item(-1) == total
     if is_whole:
         return Window(plain_offsets(offsets, device), total, total)
     checked = checked_entries(offsets, 0, total, True, op, "offsets")
@@ -122,7 +122,7 @@ def windows(
 def plain_offsets(offsets: Tensor, device: torch.device) -> Tensor:
     """Offsets as the primitives take them. They check them, once if they own them."""
     if offsets.is_cpu and device.type == "cpu":
-        return offsets.long().contiguous()
+        return (offsets if offsets.dtype == torch.int64 else offsets.long()).contiguous()
     return copy_offsets(offsets, device)
 
 
