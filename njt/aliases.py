@@ -29,6 +29,8 @@ class Aliases:
 
     def note_copy(self, description: str, copy: Tensor, values: Tensor) -> None:
         """Only the latest are watched, so that a loop over positions stays linear."""
+        if type(copy) is Tensor:
+            copy.untyped_storage().__dict__["_njt_selection"] = True
         self.copies[description] = (
             internals.version_counter(copy),
             internals.version(copy),
@@ -36,6 +38,11 @@ class Aliases:
         )
         if len(self.copies) > _WATCHED:
             del self.copies[next(iter(self.copies))]
+
+    def note_change(self, values: Tensor) -> None:
+        """An in-place op, which is no assignment of a copy, has changed the values."""
+        now = internals.version(values)
+        self.copies = {key: (copy, version, now) for key, (copy, version, _) in self.copies.items()}
 
     def forget_changed_copies(self) -> None:
         """`x[:, 0] += 1` changes a copy and then assigns it."""
@@ -79,22 +86,20 @@ def require_known_views(x: Tensor, values: Tensor) -> None:
         raise RuntimeError(_LOST_VIEW)
 
 
-def note_graph_input(values: Tensor, name: str) -> None:
-    """On Dynamo's stand-ins. A graph treats its jagged inputs as separate, so shared ones must not change."""
-    notes = values.untyped_storage().__dict__
-    notes.setdefault("_njt_inputs", set()).add(name)
-    if notes.get("_njt_changed") and len(notes["_njt_inputs"]) > 1:
-        raise RuntimeError(_LOST_VIEW)
+def is_selection(storage: Any) -> bool:
+    """Whether this is the memory of a copy that an `Aliases` has noted."""
+    return "_njt_selection" in getattr(storage, "__dict__", ())
 
 
-def note_traced_change(values: Tensor, recorded: bool) -> None:
-    notes = values.untyped_storage().__dict__
-    if len(notes.get("_njt_inputs", ())) > 1:
-        raise Unsupported("it shares its memory with another input of the compiled graph")
-    if recorded and "_njt_inputs" in notes:
-        # Under Inductor, AOTAutograd then miscounts the outputs of the forward graph (seen on torch 2.13).
+def note_graph_input(values: Tensor) -> None:
+    """On the stand-in that Dynamo has for the values."""
+    values.untyped_storage().__dict__["_njt_input"] = True
+
+
+def refuse_change_to_graph_input(values: Tensor) -> None:
+    """Under Inductor, AOTAutograd miscounts the outputs after one that needs a gradient (seen on 2.13)."""
+    if "_njt_input" in values.untyped_storage().__dict__:
         raise Unsupported("it is an input of the compiled graph and needs a gradient; clone() it first")
-    notes["_njt_changed"] = True
 
 
 def _root(x: Tensor) -> Tensor:

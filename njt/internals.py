@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, mb_unwrap_functional_tensor
 
 from njt_kernels.internals import applying, in_transform, never_compiled  # noqa: F401
@@ -167,8 +168,10 @@ def dynamo_is_loaded() -> bool:
 
 
 @functools.cache
-def teach_dynamo(subclass: type[Any], note_input: Callable[[Tensor, str], None]) -> None:
-    """Amend three things that Dynamo does with a subclass, for this one alone.
+def teach_dynamo(
+    subclass: type[Any], note_input: Callable[[Tensor], None], is_selection: Callable[[Any], bool]
+) -> None:
+    """Amend what Dynamo does with a subclass, for this one alone.
 
     It takes `numel()` from a static shape, which counts the padding. It takes a property for a constant. It
     binds an input's outer sizes before the inner ones, and cannot bind a product such as B*T.
@@ -189,7 +192,7 @@ def teach_dynamo(subclass: type[Any], note_input: Callable[[Tensor, str], None])
     def bind_inner_sizes_first(self: Any, value: Any, origin: Any) -> None:
         if type(value) is subclass:
             if origin is not None and self.parent is None:
-                note_input(value._values, origin.name)
+                note_input(value._values)
             bind_sizes(self, value._extent, origin and source.AttrSource(origin, "_extent"))
         bind_sizes(self, value, origin)
 
@@ -197,6 +200,37 @@ def teach_dynamo(subclass: type[Any], note_input: Callable[[Tensor, str], None])
     variable.method_attr_max_length = max_length
     tracer._lift_basic_symbols = bind_inner_sizes_first
     _keep_graphs_whole_under_ddp(subclass)
+    _skip_graphs_that_change_shared_inputs(subclass, is_selection)
+
+
+def _skip_graphs_that_change_shared_inputs(subclass: type[Any], is_selection: Callable[[Any], bool]) -> None:
+    """AOTAutograd takes a subclass's memory to be its own, so a change would not reach its other views.
+
+    Nor would a graph notice a change to a selection that was made before it. Such a frame runs eagerly.
+    """
+    from torch._dynamo import exc, output_graph
+
+    graph_class: Any = output_graph.OutputGraph
+    compile_graph = graph_class.call_user_compiler
+
+    def memory(x: Any) -> Any:
+        values = x._values if type(x) is subclass else x
+        is_plain = type(values) in (Tensor, FakeTensor) and values.layout == torch.strided
+        return values.untyped_storage() if is_plain else None
+
+    def compile_or_skip(self: Any, module: Any, real_inputs: list[Any], *args: Any) -> Any:
+        inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        if any(type(each) is subclass for each in inputs):
+            for x, real in zip(inputs, real_inputs, strict=False):
+                if memory(x) is None or not version(x._values if type(x) is subclass else x):
+                    continue
+                sharing = [each for each in inputs if memory(each) is memory(x)]
+                is_shared = len(sharing) > 1 and subclass in map(type, sharing)
+                if is_shared or is_selection(memory(real)):
+                    raise exc.SkipFrame("it changes in place a view or a selection of a JaggedTensor")
+        return compile_graph(self, module, real_inputs, *args)
+
+    graph_class.call_user_compiler = compile_or_skip
 
 
 def _keep_graphs_whole_under_ddp(subclass: type[Any]) -> None:

@@ -27,6 +27,8 @@ class Layout:
         self.merged = len(self.axes) > self.ndim
         self.is_standard = dims[:2] == ("b", "t") and not self.merged
         self.batch, self.ragged = self._dim_of("b"), self._dim_of("t")
+        # Whether the ragged dim is merged with dense axes after it, and so is like a longer one.
+        self.is_interleaved = len(dims[self.ragged]) > 1 and dims[self.ragged].rstrip("d") == "t"
         self.column = self._dim_of("s") if "s" in self.axes else None
         # How many of the last dims are also the last dims of the values.
         self.trailing = self.ndim - 1 - max(self.batch, self.ragged)

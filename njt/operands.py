@@ -32,28 +32,39 @@ def with_single_rows_dense(operands: Sequence[Any]) -> list[Any]:
     """Where T is 1, as in `x[:, :1]`, a batch broadcasts along longer sequences as a dense tensor does."""
     if not any(map(_has_single_rows, operands)):
         return list(operands)
-    longer = {
-        (x._frame.layout.batch - x.dim(), dim - x.dim()): ragged
-        for x in operands
-        if type(x) is JaggedTensor
-        for dim, ragged in raggeds_by_dim(x._frame).items()
-        if not is_one(ragged.max_length)
-    }
-
-    def dense_if_single(x: JaggedTensor) -> Tensor:
-        own, rows, columns = x._frame
-        other = longer.get((own.batch - own.ndim, own.ragged - own.ndim))
-        if other is None or columns or not (is_one(x.shape[own.ragged]) and holds(rows.batch == other.batch)):
-            return x
-        message = "sequence {at} has no rows in one batch and some in the other"
-        require((rows.lengths() > 0) | (other.lengths() == 0), ValueError, message)
-        return padded(unwrap(x), x._frame)
-
-    return [dense_if_single(x) if _has_single_rows(x) else x for x in operands]
+    full = (x for x in operands if type(x) is JaggedTensor and not _has_single_rows(x))
+    longer = {place: ragged for x in full for place, ragged in _raggeds_by_place(x).items()}
+    return [_dense_if_single(x, longer) if _has_single_rows(x) else x for x in operands]
 
 
 def _has_single_rows(x: Any) -> bool:
-    return type(x) is JaggedTensor and is_one(x._frame.rows.max_length)
+    if type(x) is not JaggedTensor:
+        return False
+    _, rows, columns = x._frame
+    return is_one(rows.max_length) or (columns is not None and is_one(columns.max_length))
+
+
+def _raggeds_by_place(x: JaggedTensor) -> dict[tuple[int, int], Ragged]:
+    """By the batch dim and their own, counted from the end as broadcasting does."""
+    own = x._frame.layout
+    return {(own.batch - own.ndim, dim - own.ndim): each for dim, each in raggeds_by_dim(x._frame).items()}
+
+
+def _dense_if_single(x: JaggedTensor, longer: dict[tuple[int, int], Ragged]) -> Tensor:
+    raggeds = _raggeds_by_place(x)
+    if not all(
+        place in longer and holds(each.batch == longer[place].batch) for place, each in raggeds.items()
+    ):
+        return x
+    if not any(is_one(x.shape[dim]) for _, dim in raggeds):
+        return x
+    for place, ragged in raggeds.items():
+        if is_one(x.shape[place[1]]):
+            message = "sequence {at} has no rows in one batch and some in the other"
+            require((ragged.lengths() > 0) | (longer[place].lengths() == 0), ValueError, message)
+        else:
+            ragged.joined(longer[place])
+    return padded(unwrap(x), x._frame)
 
 
 def _with_rank(frame: Frame, ndim: int) -> Frame:

@@ -220,7 +220,7 @@ def test_a_view_across_a_graph_break_is_right_or_refused(grad, view_first):
         return y + before
 
     x, compiled = batch([3, 1, 4], 4, grad=grad), torch.compile(function, backend="aot_eager")
-    if grad or view_first:
+    if grad:
         with pytest.raises(RuntimeError, match="edge of a compiled graph"):
             compiled(x)
     else:
@@ -291,3 +291,31 @@ def test_an_input_may_be_a_view_with_negative_arguments(view):
     for lengths in ([3, 5, 2], [7, 2]):
         x = view(batch(lengths, 8) * 2)
         same(compiled(x), x.sin())
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("changed", [0, 1])
+@pytest.mark.parametrize(
+    "view", [lambda x: x[0], lambda x: x.values(), lambda x: x.mT], ids=["one", "all", "mT"]
+)
+def test_a_change_reaches_a_view_across_a_graph_break(view, changed, backend):
+    def function(x):
+        y = x * 1
+        both = y, view(y)
+        torch._dynamo.graph_break()
+        both[changed].mul_(2)
+        return both[1 - changed] * 1
+
+    x = batch([3, 1, 4], 4, grad=False)
+    same(torch.compile(function, backend=backend)(x), function(x))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_changing_a_slice_is_not_lost_in_a_graph(grad):
+    def function(x):
+        y = x * 1
+        y[:, 1:].mul_(2)
+        return y * 1
+
+    with pytest.raises(RuntimeError, match="is a copy"):
+        torch.compile(function, backend="aot_eager")(batch([3, 1, 4], 4, grad=grad))

@@ -68,6 +68,7 @@ RULES_WITH_EMPTY = {
         x[:, -1:].mT * x.mT,
         x.clone().sub_(x[:, -1:]),
         x[:, :1].expand_as(x),
+        *(lambda s: (s - s[:, :, :1], s * s[:, -1:], s + s[:, :1, :1]))(x @ x.mT),
     ),
     "matrices_by_position": lambda x, d: (
         torch.einsum("btd,tde->bte", x, TABLE[: x.size(1), :, None] * TABLE[:4]),
@@ -127,7 +128,12 @@ RULES_WITH_EMPTY = {
 RULES_WITHOUT_EMPTY = {
     "interleaved": lambda x, d: [
         f(torch.stack([x, x.sin()], 1).transpose(1, 2).reshape(len(x), 2 * x.size(1), 4))
-        for f in (lambda z: z[:, 1::2] + x, lambda z: z.cumsum(1) * z, lambda z: z.flip(1))
+        for f in (
+            lambda z: z[:, 1::2] + x,
+            lambda z: z.cumsum(1) * z,
+            lambda z: z.flip(1),
+            lambda z: z[:, [-1, 1, -2]],
+        )
     ],
     "moments": lambda x, d: (
         x.mean(1),
@@ -442,3 +448,18 @@ def test_assigning_rows_that_a_mask_chose_from_the_padding_names_the_cause():
     ids, chosen = JaggedTensor([[1], [1, 2, 3]]), torch.ones(2, 3, dtype=torch.bool)
     with pytest.raises(ValueError, match="selects 4 real rows, but 6 were given"):
         ids[chosen] = torch.zeros(2, 3, dtype=torch.int64)[chosen]
+
+
+def test_softmax_over_a_merged_dim_is_spoilt_by_infinity_as_a_dense_one_is():
+    rows = sequences([2, 1], 2, grad=False)
+    rows[0][0, 0] = torch.inf
+    assert_as_alone(lambda x: (x.flatten(1).softmax(1), x.flatten(1).log_softmax(1)), rows)
+
+
+def test_a_change_to_a_selection_is_caught_after_one_to_the_batch():
+    x = JaggedTensor([[1.0, 2], [3]])
+    first = x[:, 0]
+    x.add_(1)
+    first.zero_()
+    with pytest.raises(RuntimeError, match="is a copy"):
+        x * 1

@@ -173,10 +173,13 @@ def _by_slot(x: JaggedTensor, dim: int, index: Tensor) -> Indices:
     slots, sizes = x._frame.layout.slots[dim], x._frame.axis_sizes(x._values)
     if len(slots) == 1:
         return {slots[0]: index}
-    index, parts = in_range(index, x.shape[dim], f"dim {dim}"), {}
-    for slot in reversed(slots):
+    # The position keeps the sign of the index, so that it counts from each sequence's own end.
+    if not (x._frame.layout.is_interleaved and dim == x._frame.layout.ragged):
+        index = in_range(index, x.shape[dim], f"dim {dim}")
+    parts = {}
+    for slot in reversed(slots[1:]):
         index, parts[slot] = index // sizes[slot], index % sizes[slot]
-    return parts
+    return {**parts, slots[0]: index}
 
 
 def _spanning(x: JaggedTensor, indices: Indices) -> Indices:

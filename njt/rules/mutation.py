@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from njt import internals
-from njt.aliases import note_traced_change, require_known_views
+from njt.aliases import refuse_change_to_graph_input, require_known_views
 from njt.boundary import unwrap, wrap
 from njt.errors import Unsupported
 from njt.formatting import describe
@@ -31,12 +31,18 @@ def refuse_dense_target(target: Tensor) -> None:
 
 def change_values(x: JaggedTensor, change: Callable[[Tensor], Any], operands: Any) -> JaggedTensor:
     """Apply an in-place `change` to x's values, so that autograd sees it in x and in every view of x."""
-    recorded = torch.is_grad_enabled() and internals.any_requires_grad(x, *operands)
-    if not has_data(x._values):
-        note_traced_change(x._values, recorded)
-    if not recorded:
+    if torch.is_grad_enabled() and internals.any_requires_grad(x, *operands):
+        _record_change(x, change)
+    else:
         change(unwrap(x))
-        return x
+    if x._aliases is not None:
+        x._aliases.note_change(x._values)
+    return x
+
+
+def _record_change(x: JaggedTensor, change: Callable[[Tensor], Any]) -> None:
+    if not has_data(x._values):
+        refuse_change_to_graph_input(x._values)
     require_known_views(x, x._values)
     source = None if x._aliases is None else x._aliases.source
     if source is not None and source.requires_grad and source.is_leaf and internals.view_base(source) is None:
@@ -51,7 +57,6 @@ def change_values(x: JaggedTensor, change: Callable[[Tensor], Any], operands: An
         base: Any = internals.view_base(x)
         source.copy_(unwrap(x if base is None else base))
         x._aliases.history = source.grad_fn
-    return x
 
 
 def pointwise_in_place(op: Callable[..., Any], x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:

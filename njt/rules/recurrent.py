@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt.assertions import require
 from njt.errors import Unsupported
 from njt.grouping import run_by_length
 from njt.internals import Op
@@ -26,6 +27,7 @@ def recurrent(op: Op, *args: Any, **kwargs: Any) -> Any:
     given = bind(op, args, kwargs)
     x, batch_first = given["input"], given["batch_first"]
     _require_order(x, batch_first)
+    require(x.lengths() > 0, RuntimeError, "a recurrent layer needs rows, but sequence {at} is empty")
     if op is aten.lstm.input and x.is_cpu:
         # torch's fused kernel for it takes only sequences of one length.
         return run_by_length(op, given, {"hx": (1, None)})

@@ -6,7 +6,7 @@ a rule has refused its operands as they are.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -27,15 +27,12 @@ _RESHAPES = (aten.view.default, aten.reshape.default)
 _SELECTIONS = (aten.slice, aten.select, aten.narrow, aten.split, aten.split_with_sizes)
 
 
-def _is_interleaved(x: Tensor) -> bool:
-    if not isinstance(x, JaggedTensor):
-        return False
-    axes = x._frame.layout.dims[x._frame.layout.ragged]
-    return len(axes) > 1 and axes.rstrip("d") == "t"
+def _is_interleaved(x: Tensor) -> TypeGuard[JaggedTensor]:
+    return isinstance(x, JaggedTensor) and x._frame.layout.is_interleaved
 
 
 def _lengthened(x: Tensor) -> Tensor:
-    if not (isinstance(x, JaggedTensor) and _is_interleaved(x)):
+    if not _is_interleaved(x):
         return x
     own, rows, columns = x._frame
     inner = own.value_dims([own.ragged])

@@ -52,7 +52,8 @@ def softmax(op: Op, x: Any, dim: int, dtype: torch.dtype | None = None) -> Tenso
     x = x if dtype is None else x.to(dtype)
     if layout.dims[dim] == "t":
         return like(x, segment_softmax(rows_of(x), rows.offsets, log))
-    logs = x - x.logsumexp(dim, keepdim=True)
+    shifted = x - x.detach().amax(dim, keepdim=True)
+    logs = shifted - shifted.logsumexp(dim, keepdim=True)
     return logs if log else logs.exp()
 
 

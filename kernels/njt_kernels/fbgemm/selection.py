@@ -30,6 +30,7 @@ def _select(
     op: str, values: Tensor, weights: Tensor | None, offsets: Tensor, index: Tensor, rows: int | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The offsets, values and weights of the sequences `index`, which hold `rows` rows."""
+    check_integers(op, "the sequences to choose", index)
     if weights is not None:
         checks.check_rank(op, "weights", weights, 1)
         checks.check_equal(op, "weights, one for each value", weights.shape[0], values.shape[0])
