@@ -1,5 +1,6 @@
 """Every private torch API that the tensor uses. Each has a test that fails when torch changes it."""
 
+import collections
 import functools
 import sys
 import types
@@ -169,7 +170,7 @@ def dynamo_is_loaded() -> bool:
 
 @functools.cache
 def teach_dynamo(
-    subclass: type[Any], note_input: Callable[[Tensor], None], is_selection: Callable[[Any], bool]
+    subclass: type[Any], note_input: Callable[[Tensor], None], loses_change: Callable[[Any, bool], bool]
 ) -> None:
     """Amend what Dynamo does with a subclass, for this one alone.
 
@@ -200,34 +201,32 @@ def teach_dynamo(
     variable.method_attr_max_length = max_length
     tracer._lift_basic_symbols = bind_inner_sizes_first
     _keep_graphs_whole_under_ddp(subclass)
-    _skip_graphs_that_change_shared_inputs(subclass, is_selection)
+    _skip_graphs_that_change_views(subclass, loses_change)
 
 
-def _skip_graphs_that_change_shared_inputs(subclass: type[Any], is_selection: Callable[[Any], bool]) -> None:
+def _skip_graphs_that_change_views(subclass: type[Any], loses_change: Callable[[Any, bool], bool]) -> None:
     """AOTAutograd takes a subclass's memory to be its own, so a change would not reach its other views.
 
-    Nor would a graph notice a change to a selection that was made before it. Such a frame runs eagerly.
+    Such a frame runs eagerly. So does one where `loses_change(real input, whether the graph changes it)`.
     """
     from torch._dynamo import exc, output_graph
 
     graph_class: Any = output_graph.OutputGraph
     compile_graph = graph_class.call_user_compiler
 
-    def memory(x: Any) -> Any:
-        values = x._values if type(x) is subclass else x
-        is_plain = type(values) in (Tensor, FakeTensor) and values.layout == torch.strided
-        return values.untyped_storage() if is_plain else None
-
     def compile_or_skip(self: Any, module: Any, real_inputs: list[Any], *args: Any) -> Any:
         inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-        if any(type(each) is subclass for each in inputs):
-            for x, real in zip(inputs, real_inputs, strict=False):
-                if memory(x) is None or not version(x._values if type(x) is subclass else x):
-                    continue
-                sharing = [each for each in inputs if memory(each) is memory(x)]
-                is_shared = len(sharing) > 1 and subclass in map(type, sharing)
-                if is_shared or is_selection(memory(real)):
-                    raise exc.SkipFrame("it changes in place a view or a selection of a JaggedTensor")
+        ours = [x._values.untyped_storage() for x in inputs if type(x) is subclass]
+        values = [x._values if type(x) is subclass else x for x in inputs if ours]
+        strided = [
+            (x.untyped_storage(), bool(version(x)), real)
+            for x, real in zip(values, real_inputs, strict=False)
+            if type(x) is FakeTensor and x.layout == torch.strided
+        ]
+        readers = collections.Counter(storage for storage, _, _ in strided)
+        for storage, changed, real in strided:
+            if (changed and storage in ours and readers[storage] > 1) or loses_change(real, changed):
+                raise exc.SkipFrame("it meets an in-place change to a view or a selection of a JaggedTensor")
         return compile_graph(self, module, real_inputs, *args)
 
     graph_class.call_user_compiler = compile_or_skip

@@ -242,7 +242,7 @@ def make(values: Tensor, frame: Frame, stride: Any = None) -> JaggedTensor:
     if values.requires_grad or internals.view_base(values) is not None:
         values = values.detach()
     if type(values) is not Tensor and internals.dynamo_is_loaded():
-        internals.teach_dynamo(JaggedTensor, aliases.note_graph_input, aliases.is_selection)
+        internals.teach_dynamo(JaggedTensor, aliases.note_graph_input, aliases.loses_change)
     size, twin_stride = frame.geometry(values)
     x = internals.make_wrapper(JaggedTensor, values, size, stride or twin_stride)
     x._values, x._frame, x._stride = values, frame, stride

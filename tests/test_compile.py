@@ -300,11 +300,11 @@ def test_an_input_may_be_a_view_with_negative_arguments(view):
 )
 def test_a_change_reaches_a_view_across_a_graph_break(view, changed, backend):
     def function(x):
-        y = x * 1
+        y = x * 3
         both = y, view(y)
         torch._dynamo.graph_break()
         both[changed].mul_(2)
-        return both[1 - changed] * 1
+        return both[1 - changed] + 1
 
     x = batch([3, 1, 4], 4, grad=False)
     same(torch.compile(function, backend=backend)(x), function(x))
@@ -313,7 +313,7 @@ def test_a_change_reaches_a_view_across_a_graph_break(view, changed, backend):
 @pytest.mark.parametrize("grad", [False, True])
 def test_changing_a_slice_is_not_lost_in_a_graph(grad):
     def function(x):
-        y = x * 1
+        y = x * 3
         y[:, 1:].mul_(2)
         return y * 1
 
