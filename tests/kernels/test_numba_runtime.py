@@ -1,6 +1,6 @@
 import concurrent.futures
+import functools
 import multiprocessing
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -116,15 +116,43 @@ def test_a_large_output_is_an_ordinary_tensor():
     assert tensor.resize_(tensor.numel() + 1)[:-1].eq(2).all()
 
 
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Make child processes compile AVX2 as LLVM does for this CPU, whose unrolling differs from others'."""
+    if not torch.cpu.get_capabilities().get("avx2"):
+        pytest.skip("needs AVX2")
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", "+avx2,+fma,-sse4a")
+    return functools.partial(monkeypatch.setenv, "NUMBA_CPU_NAME")
+
+
+def test_an_address_with_a_term_of_zero_is_not_taken_for_null(compile_for):
+    compile_for("znver3")
+    process = run_python("""
+import numba, numpy as np
+from njt_kernels.numba.routines import routine
+from njt_kernels.numba.simd import hide_outside, load, store
+
+@routine
+def hide(tile, count, keys, diagonal):
+    for lane in range(0, count, 8):
+        for key in range(keys):
+            cell, centre = tile + key * 64 + lane, diagonal + key - lane
+            store(cell, hide_outside(load(cell), centre, centre + 1))
+
+tile = np.zeros((2, 64), np.float32)
+numba.njit(lambda *args: hide(*args))(tile.ctypes.data // 4, 16, 1, 0)
+print(np.isinf(tile).sum(1))
+""")
+    assert process.stdout == "[15  0]\n", process.stderr
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
-def test_the_loops_in_vectors_of_avx2():
+@pytest.mark.parametrize("cpu", ["haswell", "znver3"])
+def test_the_loops_in_vectors_of_avx2(compile_for, cpu):
+    compile_for(cpu)
     files = [
         f"tests/kernels/test_{name}.py" for name in ("attention", "linear", "pairs", "reduce", "softmax")
     ]
-    environment = {**os.environ, "NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", "not (reference or interpreter)", *files]
-    process = subprocess.run(
-        command, env=environment, capture_output=True, text=True, cwd=Path(__file__).parents[2]
-    )
+    process = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert process.returncode == 0, process.stdout[-3000:]

@@ -36,6 +36,17 @@ def _element(dtype: Any) -> Any:
     return {numba.float32: _FLOAT, numba.float64: ir.DoubleType()}.get(dtype) or ir.IntType(dtype.bitwidth)
 
 
+def pointer_to(builder: Any, element: Any, address: Any) -> Any:
+    """The one way to turn an address in bytes into a pointer.
+
+    LLVM's code generator may make one term of the address the pointer, and the others an offset. Numba
+    optimises that code again in each caller, and would drop the paths on which the term is zero.
+    """
+    # llvmlite's own `add` does not know this attribute.
+    set.add(builder.function.attributes, "null_pointer_is_valid")
+    return builder.inttoptr(address, element.as_pointer())
+
+
 class Emitter:
     """Writes the LLVM instructions for vectors of one length."""
 
@@ -67,7 +78,7 @@ class Emitter:
 
     def pointer(self, address: Any, dtype: Any = numba.float32) -> Any:
         byte_address = self.builder.mul(address, INT64(dtype.bitwidth // 8))
-        return self.builder.inttoptr(byte_address, _element(dtype).as_pointer())
+        return pointer_to(self.builder, _element(dtype), byte_address)
 
     def load(self, pointer: Any, dtype: Any = numba.float32, count: Any = None) -> Any:
         """A vector, with zeros after the first `count` lanes. bfloat16 becomes float32."""

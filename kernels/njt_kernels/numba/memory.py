@@ -16,12 +16,13 @@ from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
 from njt_kernels import elements
+from njt_kernels.numba.emitter import pointer_to
 
 # Short runs go by whole blocks, past their end: the branches of an exact copy cost more than the excess.
 BLOCK = 128
 # glibc copies runs that outgrow a core's cache by another method, which is slower.
 CHUNK = 1 << 16
-_BYTES = ir.IntType(8).as_pointer()
+_BYTE = ir.IntType(8)
 
 # The address of the first row, the address up to which one may read, and the bytes in and between rows.
 Rows = tuple[int, int, int, int]
@@ -53,7 +54,7 @@ def pointer(typing: Any, address: Any, kind: Any) -> Any:
     """`address` as a pointer to the elements of the array `kind`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+        return pointer_to(builder, context.get_data_type(kind.dtype), args[0])
 
     return numba.types.CPointer(kind.dtype)(numba.int64, kind), emit
 
@@ -61,7 +62,7 @@ def pointer(typing: Any, address: Any, kind: Any) -> Any:
 @intrinsic
 def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.raw_memcpy(builder, *(builder.inttoptr(each, _BYTES) for each in args[:2]), args[2], 1)
+        cgutils.raw_memcpy(builder, *(pointer_to(builder, _BYTE, each) for each in args[:2]), args[2], 1)
 
     return numba.void(numba.int64, numba.int64, numba.int64), emit
 
@@ -69,7 +70,7 @@ def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
 @intrinsic
 def clear(typing: Any, target: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.memset(builder, builder.inttoptr(args[0], _BYTES), args[1], 0)
+        cgutils.memset(builder, pointer_to(builder, _BYTE, args[0]), args[1], 0)
 
     return numba.void(numba.int64, numba.int64), emit
 
@@ -77,8 +78,7 @@ def clear(typing: Any, target: Any, size: Any) -> Any:
 @intrinsic
 def _copy_block(typing: Any, target: Any, source: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.VectorType(ir.IntType(8), BLOCK).as_pointer()
-        to, origin = (builder.inttoptr(each, kind) for each in args)
+        to, origin = (pointer_to(builder, ir.VectorType(_BYTE, BLOCK), each) for each in args)
         builder.store(builder.load(origin, align=1), to, align=1)
 
     return numba.void(numba.int64, numba.int64), emit
@@ -116,14 +116,14 @@ def _tiling(size: int) -> Any:
     @intrinsic
     def tile(typing: Any, target: Any, source: Any, stop: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            row_type, block_type = (ir.VectorType(ir.IntType(8), each) for each in (size, BLOCK))
-            row = builder.load(builder.inttoptr(args[1], row_type.as_pointer()), align=1)
+            row_type, block_type = (ir.VectorType(_BYTE, each) for each in (size, BLOCK))
+            row = builder.load(pointer_to(builder, row_type, args[1]), align=1)
             order = ir.VectorType(ir.IntType(32), BLOCK)([at % size for at in range(BLOCK)])
             block = builder.shuffle_vector(row, row, order)
-            builder.store(block, builder.inttoptr(args[0], block_type.as_pointer()), align=1)
+            builder.store(block, pointer_to(builder, block_type, args[0]), align=1)
             line = builder.and_(builder.add(args[0], args[0].type(BLOCK)), args[0].type(-64))
             with cgutils.for_range_slice(builder, line, args[2], args[0].type(BLOCK)) as (at, _):
-                builder.store(block, builder.inttoptr(at, block_type.as_pointer()), align=64)
+                builder.store(block, pointer_to(builder, block_type, at), align=64)
 
         return numba.void(numba.int64, numba.int64, numba.int64), emit
 
