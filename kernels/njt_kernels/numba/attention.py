@@ -9,11 +9,12 @@ from torch import Tensor
 from njt_kernels import metadata
 from njt_kernels.attention_terms import BiasSteps, Terms, bias_steps, unit_stride
 from njt_kernels.numba import attention_loops as loops
+from njt_kernels.numba.emitter import LANES
 from njt_kernels.numba.routines import address_of, have_addresses
 from njt_kernels.numba.runtime import empty
 from njt_kernels.reference.attention import is_precise
 
-KEYS_IN_TILE = 128
+KEYS_IN_TILE = 8 * LANES
 # What starting a task and moving a row cost, counted in scores.
 _TASK_COST = 200
 _ROW_COST = 16

@@ -107,15 +107,22 @@ def _matrix(operand: Operand, row: int, head: int) -> Matrix:
 
 
 @routine
+def _stride(columns: int) -> int:
+    """Rows a multiple of 512 bytes apart would crowd into a few sets of the cache, so these skip a line."""
+    return whole_vectors(columns) + (16 if whole_vectors(columns) % 128 == 0 else 0)
+
+
+@routine
 def _carve(free: int, rows: int, columns: int) -> tuple[Matrix, int]:
     """A matrix at the first free address of the scratch buffer, and the next free address."""
-    return (free, whole_vectors(columns)), free + (rows + SLACK) * whole_vectors(columns)
+    stride = _stride(columns)
+    return (free, stride), free + (rows + SLACK) * stride
 
 
 @routine
 def _scratch_size(job: Job, longest: int) -> int:
     """Enough for what either pass carves."""
-    widths = whole_vectors(job.width) + whole_vectors(job.v_width)
+    widths = _stride(job.width) + _stride(job.v_width)
     return (3 * QUERIES + job.keys_in_tile + 5 * SLACK) * (widths + 3 * QUERIES) + longest * widths
 
 
@@ -250,8 +257,8 @@ def _forward_queries(free: int, job: Job, at: Place, top: int) -> None:
             _multiply(tile, factors, count, keys)
         for query in range(count if start > first else 0):
             line = result[0] + query * result[1]
-            write_row(line, line, result[1], floats(decays)[query])
-        product(result, (tile, 1), QUERIES, values, count, keys, values[1], start > first)
+            write_row(line, line, job.v_width, floats(decays)[query])
+        product(result, (tile, 1), QUERIES, values, count, keys, whole_vectors(job.v_width), start > first)
     out, logsumexp = _matrix(job.out, row, at.head), floats(job.logsumexp + at.head * job.q_rows + row)
     for query in range(count):
         total = floats(totals)[query]
@@ -292,6 +299,7 @@ def _backward_queries(
     """Write the gradients of a tile of queries, and add to those of the sequence's keys and values."""
     count, row, k_head = min(QUERIES, at.q_length - top), at.q_start + top, at.head // job.group
     width, v_width, deltas = job.width, job.v_width, free
+    lanes, v_lanes = whole_vectors(width), whole_vectors(v_width)
     q_columns, free = _carve(free + QUERIES, width, QUERIES)
     grad_columns, free = _carve(free, v_width, QUERIES)
     q_rows, free = _carve(free, QUERIES, width)
@@ -321,9 +329,9 @@ def _backward_queries(
             _add_bias_gradient(d_tile, job, at, top, count, start, keys)
         if job.boost != 1:
             _multiply(tile, factors, count, keys)
-        product((dv[0] + start * dv[1], dv[1]), (tile, QUERIES), 1, grad_rows, keys, count, dv[1], True)
-        product((dk[0] + start * dk[1], dk[1]), (d_tile, QUERIES), 1, q_rows, keys, count, dk[1], True)
-        product(result, (d_tile, 1), QUERIES, k_rows, count, keys, result[1], True)
+        product((dv[0] + start * dv[1], dv[1]), (tile, QUERIES), 1, grad_rows, keys, count, v_lanes, True)
+        product((dk[0] + start * dk[1], dk[1]), (d_tile, QUERIES), 1, q_rows, keys, count, lanes, True)
+        product(result, (d_tile, 1), QUERIES, k_rows, count, keys, lanes, True)
     _write(_matrix(dq, row, at.head), result, count, width, job.scale)
 
 
