@@ -86,13 +86,9 @@ def require_known_views(x: Tensor, values: Tensor) -> None:
         raise RuntimeError(_LOST_VIEW)
 
 
-def loses_change(x: Any, changes_it: bool) -> bool:
-    """Whether a graph with this real input would miss a change to a selection, its own or an earlier one."""
-    known: Aliases | None = getattr(x, "_aliases", None)
-    if known is not None and any(_changed(copy, version) for copy, version, _ in known.copies.values()):
-        return True
-    values = x._values if hasattr(x, "_frame") else x
-    return changes_it and type(values) is Tensor and "_njt_selection" in values.untyped_storage().__dict__
+def is_selection(values: Tensor) -> bool:
+    """Whether these are the values of a copy that an `Aliases` has noted."""
+    return type(values) is Tensor and "_njt_selection" in values.untyped_storage().__dict__
 
 
 def note_graph_input(values: Tensor) -> None:

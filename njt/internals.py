@@ -170,7 +170,7 @@ def dynamo_is_loaded() -> bool:
 
 @functools.cache
 def teach_dynamo(
-    subclass: type[Any], note_input: Callable[[Tensor], None], loses_change: Callable[[Any, bool], bool]
+    subclass: type[Any], note_input: Callable[[Tensor], None], is_selection: Callable[[Tensor], bool]
 ) -> None:
     """Amend what Dynamo does with a subclass, for this one alone.
 
@@ -201,32 +201,35 @@ def teach_dynamo(
     variable.method_attr_max_length = max_length
     tracer._lift_basic_symbols = bind_inner_sizes_first
     _keep_graphs_whole_under_ddp(subclass)
-    _skip_graphs_that_change_views(subclass, loses_change)
+    _skip_graphs_that_change_views(subclass, is_selection)
 
 
-def _skip_graphs_that_change_views(subclass: type[Any], loses_change: Callable[[Any, bool], bool]) -> None:
+def _skip_graphs_that_change_views(subclass: type[Any], is_selection: Callable[[Tensor], bool]) -> None:
     """AOTAutograd takes a subclass's memory to be its own, so a change would not reach its other views.
 
-    Such a frame runs eagerly. So does one where `loses_change(real input, whether the graph changes it)`.
+    Such a frame runs eagerly. So does one that changes a selection, whose source must see the change.
     """
     from torch._dynamo import exc, output_graph
 
     graph_class: Any = output_graph.OutputGraph
     compile_graph = graph_class.call_user_compiler
 
+    def values_of(x: Any) -> Any:
+        return x._values if type(x) is subclass else x
+
     def compile_or_skip(self: Any, module: Any, real_inputs: list[Any], *args: Any) -> Any:
         inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
         ours = [x._values.untyped_storage() for x in inputs if type(x) is subclass]
-        values = [x._values if type(x) is subclass else x for x in inputs if ours]
         strided = [
-            (x.untyped_storage(), bool(version(x)), real)
-            for x, real in zip(values, real_inputs, strict=False)
-            if type(x) is FakeTensor and x.layout == torch.strided
+            (x, real)
+            for x, real in zip(map(values_of, inputs), map(values_of, real_inputs), strict=False)
+            if ours and type(x) is FakeTensor and x.layout == torch.strided
         ]
-        readers = collections.Counter(storage for storage, _, _ in strided)
-        for storage, changed, real in strided:
-            if (changed and storage in ours and readers[storage] > 1) or loses_change(real, changed):
-                raise exc.SkipFrame("it meets an in-place change to a view or a selection of a JaggedTensor")
+        readers = collections.Counter(x.untyped_storage() for x, _ in strided)
+        for x, real in strided:
+            is_shared = x.untyped_storage() in ours and readers[x.untyped_storage()] > 1
+            if version(x) and (is_shared or is_selection(real)):
+                raise exc.SkipFrame("it changes in place a view or a selection of a JaggedTensor")
         return compile_graph(self, module, real_inputs, *args)
 
     graph_class.call_user_compiler = compile_or_skip

@@ -194,10 +194,11 @@ class JaggedTensor(Tensor):
     @never_compiled
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, ...]]:
         layout, rows, columns = self._frame
-        if type(self._values) is Tensor:
+        is_real = type(self._values) is Tensor
+        if is_real:
             aliases.note_compiled_boundary(self, self._values)
-        elif self._aliases is not None and internals.is_functional(self._values):
-            # The tensor is leaving the graph, and its record of copies will not go with it.
+        if self._aliases is not None and (is_real or internals.is_functional(self._values)):
+            # The tensor is entering or leaving a graph, and its record of copies will not go with it.
             self._aliases.verify(self._values)
         # Compilers call this before they look for dynamic dims, so eager ops need not pay for the marks.
         varying = {0} if layout.column is None else {0, layout.stored_column}
@@ -242,7 +243,7 @@ def make(values: Tensor, frame: Frame, stride: Any = None) -> JaggedTensor:
     if values.requires_grad or internals.view_base(values) is not None:
         values = values.detach()
     if type(values) is not Tensor and internals.dynamo_is_loaded():
-        internals.teach_dynamo(JaggedTensor, aliases.note_graph_input, aliases.loses_change)
+        internals.teach_dynamo(JaggedTensor, aliases.note_graph_input, aliases.is_selection)
     size, twin_stride = frame.geometry(values)
     x = internals.make_wrapper(JaggedTensor, values, size, stride or twin_stride)
     x._values, x._frame, x._stride = values, frame, stride

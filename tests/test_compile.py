@@ -310,6 +310,30 @@ def test_a_change_reaches_a_view_across_a_graph_break(view, changed, backend):
     same(torch.compile(function, backend=backend)(x), function(x))
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_graph_refuses_an_input_whose_selection_was_changed(cached, fullgraph):
+    compiled = torch.compile(lambda x: x * 3, backend="aot_eager", fullgraph=fullgraph)
+    changed, assigned = (batch([3, 1, 4], 4, grad=False) for _ in range(2))
+    if cached:
+        compiled(changed)
+    changed[:, 0].mul_(2)
+    with pytest.raises(RuntimeError, match="is a copy"):
+        compiled(changed)
+    assigned[:, 0] *= 2
+    same(compiled(assigned), assigned * 3)
+
+
+def test_a_cached_graph_refuses_an_input_whose_source_has_a_new_history():
+    compiled = torch.compile(lambda x: x * 3, backend="aot_eager")
+    values = torch.randn(5, 2, requires_grad=True) * 1
+    x = JaggedTensor.from_lengths(values, [3, 2])
+    compiled(x)
+    values.mul_(2)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        compiled(x)
+
+
 @pytest.mark.parametrize("grad", [False, True])
 def test_changing_a_slice_is_not_lost_in_a_graph(grad):
     def function(x):
